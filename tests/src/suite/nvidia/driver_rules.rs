@@ -27,6 +27,7 @@ tests! {
         legacy_ipc_refuses_pool_memory,
         a_process_cannot_open_its_own_legacy_handle,
         pointer_attributes_tell_the_kinds_apart,
+        managed_memory_has_its_attribute,
         host_memory_is_registered_once,
         allocating_needs_a_context,
         a_kernel_runs_only_in_the_context_of_its_module,
@@ -169,27 +170,34 @@ fn a_process_cannot_open_its_own_legacy_handle(suite: &Suite) -> Outcome {
     Ok(())
 }
 
+/// The memory type, whether it is managed, from a pool or fit for legacy IPC, and the handle types.
+fn describe(address: u64) -> [u64; 5] {
+    let mut names = [
+        Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        Attribute::CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+    ];
+    let mut values = [0_u64; 5];
+    let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+    accepts!(cuPointerGetAttributes(5, names.as_mut_ptr(), slots.as_mut_ptr(), address));
+    let [kind, managed, pool, legacy, handle_types] = values;
+    [kind, managed, (pool != 0).into(), legacy, handle_types]
+}
+
+fn managed_memory_has_its_attribute(suite: &Suite) -> Outcome {
+    let gpu = Gpu::enter(suite, 0)?;
+    assert_eq!(describe(gpu.managed(gpu.unit)), [2, 1, 0, 0, 0]);
+    Ok(())
+}
+
 fn pointer_attributes_tell_the_kinds_apart(suite: &Suite) -> Outcome {
     let gpu = Gpu::enter(suite, 0)?;
-    let describe = |address: u64| {
-        let mut names = [
-            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-            Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
-            Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-            Attribute::CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
-        ];
-        let mut values = [0_u64; 5];
-        let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-        accepts!(cuPointerGetAttributes(5, names.as_mut_ptr(), slots.as_mut_ptr(), address));
-        let [kind, managed, pool, legacy, handle_types] = values;
-        [kind, managed, (pool != 0).into(), legacy, handle_types]
-    };
     let pageable = [0_u8; 8];
     let expected = [
         ("cudaMalloc", gpu.malloc(gpu.unit), [2, 0, 0, 1, 0]),
         ("pool", gpu.pooled(gpu.unit), [2, 0, 1, 0, 0]),
-        ("managed", gpu.managed(gpu.unit), [2, 1, 0, 0, 0]),
         ("pinned", gpu.pinned(4096), [1, 0, 0, 0, 0]),
         ("exportable", gpu.mapped(&[1], DESCRIPTOR), [2, 0, 0, 0, 1]),
         ("private", gpu.mapped(&[1], NOT_EXPORTED), [2, 0, 0, 0, 0]),

@@ -17,7 +17,7 @@ tests! {
         without_peer_access_calls_go_through_host_memory,
         each_gpu_has_its_own_access_rights,
     ],
-    Processes: [every_kind_gives_right_results_between_processes],
+    Processes: [every_kind_gives_right_results_between_processes, managed_memory_is_staged],
 }
 
 const COUNT: usize = 100_003;
@@ -40,39 +40,43 @@ fn sums_rightly(player: &Player, start: Address, round: u32) -> bool {
     found == values(3)
 }
 
+/// A kind's name, a buffer of it, its class, and the words that must say why it is staged.
+type Kind = (&'static str, u64, Origin, Option<&'static str>);
+
 fn every_kind_gives_right_results_between_processes(suite: &Suite) -> Outcome {
+    sum_between_processes(suite, |gpu| {
+        let virtual_memory =
+            |allocations, descriptors| Origin::Virtual { allocations, descriptors, fabric: false };
+        let astride = |start: u64| start + gpu.unit as u64 - 4 * 1001;
+        let private = Some("not created for export");
+        vec![
+            ("cudaMalloc", gpu.malloc(SIZE.0 + 256) + 256, Origin::Basic, None),
+            ("a pool", gpu.pooled(SIZE.0), Origin::Pool, Some("stream-ordered pool")),
+            ("pinned host memory", gpu.pinned(SIZE.0), Origin::PinnedHost, Some("pinned host")),
+            ("exportable VMM", gpu.mapped(&[1], DESCRIPTOR), virtual_memory(1, true), None),
+            ("private VMM", gpu.mapped(&[1], NOT_EXPORTED), virtual_memory(1, false), private),
+            ("two exportable", astride(gpu.mapped(&[1, 1], DESCRIPTOR)), virtual_memory(2, true), None),
+            ("two private", astride(gpu.mapped(&[1, 1], NOT_EXPORTED)), virtual_memory(2, false), private),
+        ]
+    })
+}
+
+/// It stands apart, so that `--skip managed` serves machines whose owners forbid that memory.
+fn managed_memory_is_staged(suite: &Suite) -> Outcome {
+    sum_between_processes(suite, |gpu| {
+        vec![("managed", gpu.managed(SIZE.0), Origin::Managed, Some("managed"))]
+    })
+}
+
+fn sum_between_processes(suite: &Suite, kinds: fn(&Gpu) -> Vec<Kind>) -> Outcome {
     need_cuda(suite)?;
     suite.in_processes(2, || {
         let world = suite.setup(2).connect();
         let player = &world.players[0];
         let Ok(gpu) = Gpu::enter(suite, player.number()) else { unreachable!("the backend is cuda") };
-        let virtual_memory =
-            |allocations, descriptors| Origin::Virtual { allocations, descriptors, fabric: false };
-        let astride = |start: u64| start + gpu.unit as u64 - 4 * 1001;
-        // Each kind, and the words that must say why it is staged.
-        let kinds = [
-            ("cudaMalloc", gpu.malloc(SIZE.0 + 256) + 256, Origin::Basic, None),
-            ("a pool", gpu.pooled(SIZE.0), Origin::Pool, Some("stream-ordered pool")),
-            ("pinned host memory", gpu.pinned(SIZE.0), Origin::PinnedHost, Some("pinned host")),
-            ("managed memory", gpu.managed(SIZE.0), Origin::Managed, Some("managed")),
-            ("exportable VMM", gpu.mapped(&[1], DESCRIPTOR), virtual_memory(1, true), None),
-            (
-                "private VMM",
-                gpu.mapped(&[1], NOT_EXPORTED),
-                virtual_memory(1, false),
-                Some("not created for export"),
-            ),
-            ("two exportable", astride(gpu.mapped(&[1, 1], DESCRIPTOR)), virtual_memory(2, true), None),
-            (
-                "two private",
-                astride(gpu.mapped(&[1, 1], NOT_EXPORTED)),
-                virtual_memory(2, false),
-                Some("not created"),
-            ),
-        ];
         // One kind's fault does not hide the others'.
         let (mut faults, mut registrations) = (Vec::new(), Vec::new());
-        for (name, start, origin, staged) in kinds {
+        for (name, start, origin, staged) in kinds(&gpu) {
             let (start, mut fault) = (Address(start), |what: String| faults.push(format!("{name}: {what}")));
             let found = player.device().memory().classify(start, SIZE);
             if found != Ok(origin) {
