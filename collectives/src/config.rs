@@ -128,13 +128,16 @@ impl Features {
     pub const P2P: Self = Self(1 << 3);
     /// Shared host memory.
     pub const SHM: Self = Self(1 << 4);
+    /// A NIC's access to device memory.
+    pub const RDMA: Self = Self(1 << 5);
 
-    const NAMES: [(&str, Self); 5] = [
+    const NAMES: [(&str, Self); 6] = [
         ("nvls", Self::NVLS),
         ("fabric", Self::FABRIC),
         ("vmm", Self::VMM),
         ("p2p", Self::P2P),
         ("shm", Self::SHM),
+        ("rdma", Self::RDMA),
     ];
 
     /// Whether all of `other` is in the set.

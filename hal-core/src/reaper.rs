@@ -1,7 +1,7 @@
 //! For backends whose work is asynchronous: keeping things until that work has ended, releasing them on a
 //! thread of their own, and keeping background threads out of a driver while it shuts down.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,8 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 /// How many values have been buried and not yet dropped.
 static PENDING: AtomicUsize = AtomicUsize::new(0);
 static PASSES: AtomicUsize = AtomicUsize::new(0);
+/// The process whose threads hold those. A forked child has the counts and not the threads.
+static GUARDED: AtomicU32 = AtomicU32::new(0);
 
 /// Starts the thread. A backend calls this whenever it opens a device, after initialising its driver.
 pub fn start() -> Result<()> {
@@ -24,10 +26,16 @@ pub fn start() -> Result<()> {
         thread.spawn(reap).map_err(|cause| Error::system("starting a thread", cause))?;
         *started = true;
     }
-    // SAFETY: the handler only uses statics, and may run many times. It is registered after the driver's,
-    // so it runs before.
-    unsafe { libc::atexit(close_driver) };
+    guard_exit();
     Ok(())
+}
+
+/// Makes the process's exit wait for each [`Pass`], before it runs the exit handlers that are registered
+/// by now. [`start`] does so too.
+pub fn guard_exit() {
+    GUARDED.store(std::process::id(), Ordering::Relaxed);
+    // SAFETY: the handler only uses statics, and may run many times.
+    unsafe { libc::atexit(close_driver) };
 }
 
 /// Has the thread drop `values`, for a caller that must not wait or must not call the driver.
@@ -91,7 +99,7 @@ impl Drop for Pass {
 
 extern "C" fn close_driver() {
     // What the program has let go of is released, so that a leak checker sees only true leaks.
-    if !EXITING.load(Ordering::SeqCst) {
+    if !EXITING.load(Ordering::SeqCst) && GUARDED.load(Ordering::Relaxed) == std::process::id() {
         outlasts(Duration::from_secs(2), || PENDING.load(Ordering::Relaxed) != 0);
         EXITING.store(true, Ordering::SeqCst);
         outlasts(Duration::from_secs(2), || PASSES.load(Ordering::SeqCst) != 0);

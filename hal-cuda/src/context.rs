@@ -6,9 +6,10 @@ use std::sync::{Mutex, PoisonError};
 
 use once_cell::sync::OnceCell;
 use weftline_hal_core::reaper::{self, Pass};
-use weftline_hal_core::{DeviceInfo, Error, Result};
+use weftline_hal_core::{Address, Bytes, DeviceInfo, Error, Result};
 use weftline_kernels_cuda as kernels;
 
+use crate::executor::Shelf;
 use crate::links::Ports;
 use crate::memory::pinned::Pool;
 use crate::quiet;
@@ -23,6 +24,8 @@ pub struct Context {
     /// The major number of the compute capability.
     pub generation: c_int,
     pub multiprocessors: u32,
+    /// Whether a kernel may start while the one before it is ending.
+    pub overlaps_launches: bool,
     /// For the backend's own copies. It is ordered with no other stream.
     pub side_stream: Object,
     pub pinned: Pool,
@@ -78,6 +81,8 @@ impl Context {
             info: DeviceInfo::new("cuda", name, uuid),
             generation: major,
             multiprocessors: driver.attribute(device, sys::ATTRIBUTE_MULTIPROCESSORS)? as u32,
+            // Graphs can record that from CUDA 12.3.
+            overlaps_launches: major >= 9 && driver.version()? >= 12030,
             side_stream: Object::default(),
             pinned: Pool::default(),
             ports: OnceCell::new(),
@@ -152,47 +157,60 @@ impl Context {
 
     /// The kernels, loaded on the first call. Looking them up also overrides lazy loading, which could
     /// otherwise make a first launch wait for a kernel that is waiting for that launch.
-    pub fn kernels(&self) -> Result<Kernels> {
-        let load = || -> Result<Kernels> {
-            let [interpreter, express] =
-                self.load(kernels::PTX.as_bytes(), [kernels::INTERPRETER, kernels::EXPRESS])?;
-            Ok(Kernels { interpreter, express })
+    pub fn kernels(&self) -> Result<&Kernels> {
+        let prepare = |module| {
+            let (mut start, mut size) = (0, 0);
+            // SAFETY: the name ends in a NUL, and the call only writes the two numbers.
+            unsafe {
+                self.driver.cuModuleGetGlobal_v2(&mut start, &mut size, module, kernels::IMAGES.as_ptr())
+            }?;
+            Ok(Kernels {
+                interpreter: self.function(module, kernels::INTERPRETER)?,
+                express: self.function(module, kernels::EXPRESS)?,
+                exchange: self.function(module, kernels::EXCHANGE)?,
+                shelf: Shelf::new(Address(start), Bytes(size)),
+            })
         };
-        self.kernels.get_or_try_init(|| load().map_err(|error| error.during("loading the kernels"))).copied()
+        let load = || self.load(kernels::ptx_for(self.generation).as_bytes(), prepare);
+        self.kernels.get_or_try_init(|| load().map_err(|error| error.during("loading the kernels")))
     }
 
     /// Like [`Self::kernels`], for the interpreter that has the multicast steps.
     pub fn switched_kernel(&self, substitute: Option<&[u8]>) -> Result<Object> {
         let load = || {
-            let found =
-                self.load(substitute.unwrap_or(kernels::SWITCHED_PTX.as_bytes()), [kernels::INTERPRETER]);
-            found.map(|[kernel]| kernel).map_err(|error| error.during("loading the multicast kernel"))
+            let image = substitute.unwrap_or(kernels::SWITCHED_PTX.as_bytes());
+            (self.load(image, |module| self.function(module, kernels::INTERPRETER)))
+                .map_err(|error| error.during("loading the multicast kernel"))
         };
         self.switched[usize::from(substitute.is_some())].get_or_try_init(load).copied()
     }
 
-    fn load<const N: usize>(&self, image: &[u8], names: [&CStr; N]) -> Result<[Object; N]> {
+    /// Loads a module for good, unless `look_up` fails on it.
+    fn load<T>(&self, image: &[u8], look_up: impl FnOnce(Object) -> Result<T>) -> Result<T> {
         // Text must end in a NUL, and a binary image must be aligned.
         let mut words = vec![0_u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
-        let (mut module, mut found) = (Object::default(), [Object::default(); N]);
-        let _entered = self.enter()?;
-        // SAFETY: every string ends in a NUL, and the module is unloaded only if nobody gets its functions.
+        let (mut module, _entered) = (Object::default(), self.enter()?);
+        // SAFETY: the image is as the driver needs it, and is unloaded only if nobody gets its functions.
         unsafe {
             self.driver.cuModuleLoadData(&mut module, words.as_ptr().cast())?;
-            for (function, name) in found.iter_mut().zip(names) {
-                (self.driver.cuModuleGetFunction(function, module, name.as_ptr()))
-                    .inspect_err(|_| _ = self.driver.cuModuleUnload(module))?;
-            }
+            look_up(module).inspect_err(|_| _ = self.driver.cuModuleUnload(module))
         }
-        Ok(found)
+    }
+
+    fn function(&self, module: Object, name: &CStr) -> Result<Object> {
+        let mut function = Object::default();
+        // SAFETY: the name ends in a NUL, and the call only writes `function`.
+        unsafe { self.driver.cuModuleGetFunction(&mut function, module, name.as_ptr()) }?;
+        Ok(function)
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Kernels {
     pub interpreter: Object,
     pub express: Object,
+    pub exchange: Object,
+    pub shelf: Shelf,
 }
 
 /// Restores the thread's context and capture mode.

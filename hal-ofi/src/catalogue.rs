@@ -15,15 +15,24 @@ pub struct Catalogue {
     first: *mut fi_info,
 }
 
+/// What is asked for besides tagged messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Extras {
+    None,
+    Reads,
+    /// Reads, also from and into device memory.
+    DeviceReads,
+}
+
 /// One way to open an endpoint.
 #[derive(Clone, Copy)]
 pub struct Entry<'a>(&'a fi_info);
 
 impl Catalogue {
-    /// The reliable-datagram endpoints with tagged messages, and with remote reads if `rma` is set. The
-    /// library itself leaves out what `FI_PROVIDER` excludes.
-    pub fn query(provider: Option<&str>, rma: bool) -> Result<Self> {
-        let api = Api::get()?;
+    /// The reliable-datagram endpoints with tagged messages and `extras`. The library itself leaves
+    /// out what `FI_PROVIDER` excludes.
+    pub fn query(provider: Option<&str>, extras: Extras) -> Result<Self> {
+        let (api, _pass) = (Api::get()?, sys::pass()?);
         let name = provider.map(CString::new).transpose();
         let name = name.map_err(|_| Error::invalid("a provider's name cannot contain a zero byte"))?;
         // SAFETY: with no original, the call makes a zeroed entry with all its attributes.
@@ -36,7 +45,7 @@ impl Catalogue {
         let status = unsafe {
             let wish = &mut *hints.first;
             wish.caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
-            if rma {
+            if extras >= Extras::Reads {
                 wish.caps |= sys::FI_RMA | sys::FI_READ | sys::FI_REMOTE_READ;
             }
             // The mode bits list what we can do for a provider, which clears those that it does not need.
@@ -46,6 +55,10 @@ impl Catalogue {
                 | sys::FI_MR_ALLOCATED
                 | sys::FI_MR_PROV_KEY
                 | sys::FI_MR_ENDPOINT;
+            if extras == Extras::DeviceReads {
+                wish.caps |= sys::FI_HMEM;
+                (*wish.domain_attr).mr_mode |= sys::FI_MR_HMEM;
+            }
             (*wish.ep_attr).r#type = sys::FI_EP_RDM;
             // Some providers give all of a process's endpoints one domain, whichever threads use them.
             (*wish.domain_attr).threading = sys::FI_THREAD_SAFE;

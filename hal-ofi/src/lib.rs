@@ -12,9 +12,9 @@ mod sys;
 
 use rustix::fs::Access;
 use weftline_hal_core::net::{Endpoint, EndpointOptions, Provider};
-use weftline_hal_core::{Error, Result};
+use weftline_hal_core::{Absent, Capability, Error, Result, reaper};
 
-use self::catalogue::Catalogue;
+use self::catalogue::{Catalogue, Extras};
 use self::endpoint::OfiEndpoint;
 use self::port::Port;
 
@@ -53,22 +53,30 @@ impl OfiProvider {
         Self { uses_rma: false, ..self }
     }
 
+    /// Remote reads would save shm no copy.
+    fn may_read(&self, provider: &str) -> bool {
+        self.uses_rma && provider != "shm"
+    }
+
     fn open_port(&self, provider: &str, options: &EndpointOptions) -> Result<Port> {
         if matches!(provider, "shm" | "psm3") {
             // These would report a lack of memory, or crash.
             rustix::fs::access("/dev/shm", Access::WRITE_OK)
                 .map_err(|cause| Error::system(format!("{provider} needs to write to /dev/shm"), cause))?;
         }
-        // Remote reads would save shm no copy.
-        let may_read = self.uses_rma && provider != "shm";
-        for rma in [true, false].into_iter().filter(|&rma| may_read || !rma) {
-            let catalogue = Catalogue::query(Some(provider), rma)?;
+        let choices: &[Extras] = match options.device_memory {
+            Some(_) => &[Extras::DeviceReads],
+            None if self.may_read(provider) => &[Extras::Reads, Extras::None],
+            None => &[Extras::None],
+        };
+        for &extras in choices {
+            let catalogue = Catalogue::query(Some(provider), extras)?;
             if let Some(entry) = nic::choose(&catalogue, options) {
                 tracing::debug!(
                     rank = options.rank.0,
                     provider = entry.stack(),
                     nic = entry.name(),
-                    rma,
+                    ?extras,
                     "opening"
                 );
                 let context = format!("{} on {}", entry.stack(), entry.name());
@@ -110,12 +118,27 @@ impl Provider for OfiProvider {
         Ok(names.iter().map(|name| format!("ofi:{name}")).collect())
     }
 
+    // Only a remote read is the NIC's own work. For tagged messages a provider may copy with the vendor's
+    // API, and such a copy can wait for the very kernel that is waiting for the message.
+    fn device_memory(&self, offer: &str, backend: &str) -> Capability {
+        let provider = offer.trim_start_matches("ofi:");
+        port::interface_of(backend)?;
+        if self.may_read(provider)
+            && Catalogue::query(Some(provider), Extras::DeviceReads)?.entries().next().is_some()
+        {
+            return Ok(());
+        }
+        Err(Absent::because(format!("libfabric's {provider} provider has no remote reads with FI_HMEM")))
+    }
+
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {
         let offer = match &options.offer {
             Some(offer) => offer.clone(),
             None => self.offers()?.swap_remove(0),
         };
         let port = self.open_port(offer.trim_start_matches("ofi:"), options)?;
+        // The provider may have brought exit handlers of its own.
+        reaper::guard_exit();
         Ok(Box::new(OfiEndpoint::new(port, options)?))
     }
 }
@@ -127,7 +150,7 @@ fn core_of(stack: &str) -> &str {
 
 /// The providers that have what is needed.
 fn present() -> Result<Vec<String>> {
-    let catalogue = Catalogue::query(None, false)?;
+    let catalogue = Catalogue::query(None, Extras::None)?;
     let mut names: Vec<String> = catalogue.entries().map(|entry| core_of(&entry.stack()).into()).collect();
     names.sort();
     names.dedup();

@@ -7,6 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use weftline_hal_core::exec::Keep;
+use weftline_hal_core::net::DeviceMemory;
 use weftline_hal_core::{Error, ErrorKind, Result, auth};
 
 use crate::catalogue::{Description, Entry};
@@ -20,6 +21,17 @@ const NAME_ROOM: usize = 512;
 /// Providers keep process-wide lists of their objects, and not all of them guard those. It holds whether
 /// an endpoint is open that [must be the only one](Entry::must_be_alone).
 static LIFECYCLE: Mutex<bool> = Mutex::new(false);
+
+/// What libfabric calls the memory of a backend's devices.
+pub fn interface_of(backend: &str) -> Result<c_int> {
+    match backend {
+        "cuda" => Ok(sys::FI_HMEM_CUDA),
+        "host" => Ok(sys::FI_HMEM_SYSTEM),
+        _ => Err(Error::unsupported(format!(
+            "the libfabric provider cannot register the memory of {backend} devices"
+        ))),
+    }
+}
 
 /// Registered memory.
 pub struct Region {
@@ -75,6 +87,7 @@ impl Port {
     }
 
     fn build(&mut self, peers: usize) -> Result<()> {
+        let _pass = sys::pass()?;
         let mut is_taken = LIFECYCLE.lock().unwrap_or_else(PoisonError::into_inner);
         if self.entry().must_be_alone() {
             if std::mem::replace(&mut *is_taken, true) {
@@ -126,6 +139,7 @@ impl Port {
 
     /// The endpoint's address, in the provider's own form.
     pub fn name(&self) -> Result<Vec<u8>> {
+        let _pass = sys::pass()?;
         let (mut name, mut length) = (vec![0; NAME_ROOM], NAME_ROOM);
         // SAFETY: the endpoint is open, and the call writes at most `length` bytes.
         let status = unsafe {
@@ -142,6 +156,7 @@ impl Port {
 
     /// Makes a peer's [name](Self::name) known, and returns the number that stands for it.
     pub fn insert(&mut self, name: &[u8]) -> Result<u64> {
+        let _pass = sys::pass()?;
         self.has_peers = true;
         // The provider takes the length from the format, so a name that is too short is padded.
         let (mut padded, mut number) = (name.to_vec(), sys::FI_ADDR_UNSPEC);
@@ -164,11 +179,19 @@ impl Port {
         self.owners.push(owner);
     }
 
-    /// Registers memory as far as the provider demands, and for peers to read if `is_exposed`.
+    /// Registers memory as far as the provider demands, and for peers to read if `is_exposed`. It is
+    /// the host's, unless `device` says otherwise.
     ///
     /// # Safety
     /// The memory must belong to an owner that is [held](Self::hold).
-    pub unsafe fn register(&mut self, data: NonNull<u8>, size: usize, is_exposed: bool) -> Result<()> {
+    pub unsafe fn register(
+        &mut self,
+        data: NonNull<u8>,
+        size: usize,
+        is_exposed: bool,
+        device: Option<&DeviceMemory>,
+    ) -> Result<()> {
+        let _pass = sys::pass()?;
         let (api, entry, start) = (self.api, self.description.entry(), data.addr().get());
         let origin = if entry.demands(sys::FI_MR_VIRT_ADDR) { 0 } else { start };
         let mut region = Region {
@@ -190,9 +213,22 @@ impl Port {
         // SAFETY: the domain and the endpoint are open, and the memory outlives the registration.
         unsafe {
             let (ops, mut made) = (&*(*self.domain.cast::<sys::fid_domain>()).mr, null_mut());
-            let status =
-                (ops.reg)(self.domain, data.as_ptr(), size, access, 0, key, 0, &mut made, null_mut());
-            api.check("fi_mr_reg", status)?;
+            if let Some(device) = device {
+                let attributes = sys::fi_mr_attr {
+                    mr_iov: &libc::iovec { iov_base: data.as_ptr().cast(), iov_len: size },
+                    iov_count: 1,
+                    access,
+                    requested_key: key,
+                    iface: interface_of(&device.backend)?,
+                    device: device.ordinal as u64,
+                    ..zeroed()
+                };
+                api.check("fi_mr_regattr", (ops.regattr)(self.domain, &attributes, 0, &mut made))?;
+            } else {
+                let status =
+                    (ops.reg)(self.domain, data.as_ptr(), size, access, 0, key, 0, &mut made, null_mut());
+                api.check("fi_mr_reg", status)?;
+            }
             let mut outcome = Ok(());
             if entry.demands(sys::FI_MR_ENDPOINT) {
                 let ops = &*(*made).ops;
@@ -217,8 +253,11 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        let entry = self.entry();
-        if self.has_peers && entry.must_stay_connected() || self.is_interrupted && entry.must_close_idle() {
+        let (entry, pass) = (self.entry(), sys::pass());
+        if pass.is_err()
+            || self.has_peers && entry.must_stay_connected()
+            || self.is_interrupted && entry.must_close_idle()
+        {
             return std::mem::forget(std::mem::take(&mut self.owners));
         }
         let mut is_taken = LIFECYCLE.lock().unwrap_or_else(PoisonError::into_inner);

@@ -93,6 +93,7 @@ impl<P: Copy> Queue<P> {
     }
 
     fn post(&self, Operation { verb, data, size, .. }: Operation<P>, context: *mut c_void) -> Result<bool> {
+        let _pass = sys::pass()?;
         let (endpoint, mut descriptor) = (self.port.endpoint, self.port.region(data, size)?.descriptor);
         // SAFETY: the endpoint is open, the submitter has lent the memory, and the context is unused.
         let (function, status) = unsafe {
@@ -132,7 +133,7 @@ impl<P: Copy> Queue<P> {
     /// Lets the provider make progress, adds to [`Self::done`], and retries the backlog.
     pub fn turn(&mut self) -> Result<()> {
         const BATCH: usize = 32;
-        let queue = self.port.completions;
+        let (queue, _pass) = (self.port.completions, sys::pass()?);
         // SAFETY: the completion queue is open, and has the format of these entries.
         let (entries, count) = unsafe {
             let mut entries: [sys::fi_cq_msg_entry; BATCH] = zeroed();

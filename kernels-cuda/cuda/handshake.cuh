@@ -6,26 +6,25 @@
 INLINE u32 my_mailbox() { return THREADS - 1 - threadIdx.x; }
 INLINE bool has_peer() { return my_mailbox() < piece.peers && peer_of_mailbox(my_mailbox()) != piece.batch.me; }
 
-// Counts the start or the end of a piece on this worker's queue, which pieces of any channel may use.
-INLINE u64 count_on_queue() {
-    u64 counter = piece.batch.arena + PREFIX_QUEUE_COUNTERS + 8 * piece.worker;
-    return piece.batch.wire == 0 ? 0 : atomicAdd(reinterpret_cast<u64*>(counter), 1);
-}
+// Counts the starts and ends of pieces on this worker's queue, which pieces of any channel may use.
+INLINE u64 queue_counter() { return piece.batch.arena + PREFIX_QUEUE_COUNTERS + 8 * piece.worker; }
 
 // One thread takes the channel and fills in `piece`.
 INLINE void open_piece(u32 channel) {
     const Job& job = piece.job;
     u64 own = piece.batch.arena + job.own + channel * job.channel_stride;
-    u64 counter = job.role == ALONE ? 0 : atomicAdd(reinterpret_cast<u64*>(own), 1);
-    bool stopped = poll32(piece.batch.arena + PREFIX_STOPPED) != 0, overlaps = (counter | count_on_queue()) & 1;
+    u64 counter = job.role == ALONE ? 0 : count_and_fetch(own);
+    u64 on_queue = piece.batch.wire == 0 ? 0 : count_and_fetch(queue_counter());
+    bool stopped = poll32(piece.batch.arena + PREFIX_STOPPED) != 0, overlaps = (counter | on_queue) & 1;
     describe_piece(channel, job.role == ALONE ? 0 : sequence_after(piece.batch.origin, counter));
     if (overlaps && !stopped) report(OVERLAP, NOBODY);
     piece.stopped = stopped || overlaps;
 }
 
 INLINE void close_piece() {
-    count_on_queue();
-    if (piece.job.role != ALONE) atomicAdd(reinterpret_cast<u64*>(piece.own), 1);
+    if (piece.batch.wire != 0) count_up(queue_counter());
+    if (piece.job.role != ALONE) count_up(piece.own);
+    piece.follows = true;
 }
 
 // Zeroes the flags and packets of the other half.
@@ -42,10 +41,10 @@ OUTLINE void scrub() {
     for (u32 at = 16 * threadIdx.x; at < job.packets; at += 16 * THREADS) push_pair(packets + at, {0, 0});
 }
 
-// Stores this rank's header at its peers. `follows` says that this launch has already run a piece here.
-// False if this thread gave up a wait.
-INLINE bool greet(bool follows) {
+// Stores this rank's header at its peers. False if this thread gave up a wait.
+INLINE bool greet() {
     const Job& job = piece.job;
+    bool follows = piece.follows;
     u64 sequence = piece.sequence;
     if (piece.peers != 0 && scrubs(sequence)) {
         scrub();
@@ -81,10 +80,8 @@ OUTLINE Greeting await_greeting() {
     Header header;
     if (!wait_for(member, [&] { return (header = Header::poll(mailbox)).is_of(sequence); })) return FAILED;
     if (!agrees(header, member)) return FAILED;
-    u64 rest = header.words[2].high & WORD_MASK;
-    if (rest >> 16 == 0 || piece.job.direct.lanes == 0) return STAGED;
+    if (!header.offers() || piece.job.direct.lanes == 0) return STAGED;
     acquire64(mailbox);  // Orders the reads of the peer's input after its header.
-    peer_buffers[member] = {(header.words[1].high & WORD_MASK) | rest << 56,
-                            (header.words[2].low & WORD_MASK) | rest >> 8 << 56};
+    peer_buffers[member] = {header.input(), header.output()};
     return OFFERED;
 }

@@ -1,37 +1,55 @@
 // The kernel that runs any launch. Each block is a worker: it runs its pieces of the launch's jobs, one after another,
 // and waits for no other block of its own rank.
 #pragma once
-#include "handshake.cuh"
+#include "agenda.cuh"
+#include "direct.cuh"
 #include "move.cuh"
 #include "steps.cuh"
+
+struct Parameters {
+    Direct direct;
+    const u64* spilled;  // The image, if it does not fit below.
+    u64 words;
+    u64 image[INLINE_WORDS];
+};
 
 // A longer image is read where it lies.
 constexpr u32 CACHED_WORDS = 2048;
 __shared__ u64 cached_image[CACHED_WORDS];
 
+// The running lane. In registers it would be spilled, and every wait empties the cache that holds spills.
+// All threads write the same values.
+struct Course {
+    u32 steps_at, steps_end;
+    u32 chunk, chunks, rounds;
+};
+__shared__ Course course;
+
 // Every step starts with a barrier, which also spreads any thread's failure to the whole block.
 // `failed` is that of this thread; the result is the block's.
-INLINE bool run_lane(const Route& route, u32 number, bool& failed, bool& greeted) {
+INLINE bool run_lane(const Route& route, bool& failed, bool& greeted) {
     const Job& job = piece.job;
-    const u64* plan = piece.image + route.plan_at;
-    Lane lane{plan[route.lanes == 1 ? 0 : number % route.lanes]};
-    const u64* steps = plan + lane.steps_at();
-
-    u64 first = u64(number) * route.chunk, stride = u64(job.pieces) * route.chunk, longest = max(job.longest, 1ull);
+    Lane lane{piece.image[route.plan_at + (route.lanes == 1 ? 0 : piece.number % route.lanes)]};
+    u64 first = u64(piece.number) * route.chunk, stride = u64(job.pieces) * route.chunk, longest = max(job.longest, 1ull);
     if (first >= longest) return true;
     u32 chunks = longest - first <= stride ? 1 : (longest - first + stride - 1) / stride;
+    course.steps_at = route.plan_at + lane.steps_at();
+    course.steps_end = route.plan_at + lane.steps_at() + lane.size();
+    course.chunk = route.chunk;
+    course.chunks = chunks;
+    course.rounds = chunks + lane.greatest_lag();
 
     u32 set = 0;
 #pragma unroll 1
-    for (u32 round = 0; round < chunks + lane.greatest_lag(); round++) {
+    for (u32 round = 0; round < course.rounds; round++) {
 #pragma unroll 1
-        for (u32 at = 0; at < lane.size();) {
-            Step step{steps[at]};
-            const u64* items = steps + at + 1;
+        for (u32 at = course.steps_at; at < course.steps_end;) {
+            const u64* items = piece.image + at + 1;
+            Step step{items[-1]};
             at += 1 + step.size();
             u32 turn = round - step.lag();
-            if (turn >= chunks || (step.last_only() && turn + 1 != chunks)) continue;
-            Chunk chunk{turn, route.chunk, first + turn * stride, chunks > 1};
+            if (turn >= course.chunks || (step.last_only() && turn + 1 != course.chunks)) continue;
+            Chunk chunk{turn, course.chunk, (piece.number + u64(turn) * job.pieces) * course.chunk, course.chunks > 1};
 
             u32 action = step.action();
             if (action == MOVE) {
@@ -63,69 +81,49 @@ INLINE bool run_lane(const Route& route, u32 number, bool& failed, bool& greeted
 }
 
 // False, in every thread, if the communicator's work must stop.
-INLINE bool run_piece(u32 number, bool follows) {
+INLINE bool run_piece(bool resumes) {
     const Job& job = piece.job;
-    bool failed = !greet(follows), greeted = false, direct = false;
+    bool failed = !resumes && !greet(), greeted = false, direct = false;
     if (job.direct.lanes != 0) {
         Greeting greeting = failed ? FAILED : await_greeting();
         failed = greeting == FAILED;
         greeted = true;
         direct = __syncthreads_and(greeting == OFFERED);
     }
-    if (!run_lane(direct ? job.direct : job.staged, number, failed, greeted)) return false;
+    if (!run_lane(direct ? job.direct : job.staged, failed, greeted)) return false;
     if (!greeted && !failed && my_mailbox() < piece.peers) failed = await_greeting() == FAILED;
     return !__syncthreads_or(failed);
 }
 
-// The first warp copies a record into `piece`, where reading it takes no pointer.
-template <typename Record>
-INLINE void copy_record(Record& target, const Record& source) {
-    static_assert(sizeof(Record) <= 32 * 8, "a word per thread");
-    if (threadIdx.x < sizeof(Record) / 8)
-        reinterpret_cast<u64*>(&target)[threadIdx.x] = reinterpret_cast<const u64*>(&source)[threadIdx.x];
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) run_plans(const Parameters __grid_constant__ parameters) {
+    u64 sequence = 0;
+    bool resumes = parameters.direct.size != 0;
+    if (resumes && run_direct(parameters.direct, sequence)) return;
+
     const u64* image = parameters.spilled != nullptr ? parameters.spilled : parameters.image;
+    // The stream may have copied a spilled image to where it lies.
+    if (parameters.spilled != nullptr) await_earlier_launches();
     if (parameters.words <= CACHED_WORDS) {
-#pragma unroll 1
+#pragma unroll 4
         for (u32 i = threadIdx.x; i < parameters.words; i += THREADS) cached_image[i] = image[i];
         image = cached_image;
         __syncthreads();
     }
-    const Batch* batch = reinterpret_cast<const Batch*>(image);
-    u32 worker = blockIdx.x;
-    while (worker >= batch->workers) worker -= batch++->workers;
+    if (threadIdx.x < 32) start_agenda(image);
+    await_earlier_launches();
 
-    if (threadIdx.x == 0) {
-        piece.image = image;
-        piece.worker = worker;
-    }
-    copy_record(piece.batch, *batch);
-
-    bool follows = false;
-    const Job* jobs = reinterpret_cast<const Job*>(image + batch->jobs_at);
+    if (threadIdx.x < 32) next_piece([&](u32 channel) {
+        if (!resumes) return open_piece(channel);
+        describe_piece(channel, sequence);
+        piece.stopped = false;
+    });
 #pragma unroll 1
-    for (const Job* job = jobs; job < jobs + batch->jobs; job++) {
-        if (worker - job->first_worker >= job->workers) continue;
-        // The order of hal-core's `Job::pieces_of`.
-#pragma unroll 1
-        for (u32 lap = 0; lap < job->pieces; lap += job->channels) {
-#pragma unroll 1
-            for (u32 channel = worker - job->first_worker; channel < job->channels; channel += job->workers) {
-                u32 number = lap + channel - job->first_channel + (channel < job->first_channel ? job->channels : 0);
-                if (number >= job->pieces) continue;
-                if (threadIdx.x < 32) {
-                    __syncwarp();  // The last piece has been closed.
-                    copy_record(piece.job, *job);
-                    __syncwarp();
-                    if (threadIdx.x == 0) open_piece(channel);
-                }
-                __syncthreads();
-                if (piece.stopped || !run_piece(number, follows)) return;
-                if (threadIdx.x == 0) close_piece();
-                follows = true;
-            }
-        }
+    for (;; resumes = false) {
+        __syncthreads();
+        if (piece.stopped || !run_piece(resumes)) return;
+        if (threadIdx.x >= 32) continue;
+        if (threadIdx.x == 0) close_piece();
+        __syncwarp();
+        next_piece([](u32 channel) { open_piece(channel); });
     }
 }

@@ -16,9 +16,10 @@ INLINE void copy_wide(Work work) {
     }
 }
 
-// Sources in flight per thread. Bytes need many accumulators, which leaves fewer registers.
+// Sources in flight per thread. Bytes need many accumulators, and 64-bit arithmetic many
+// temporaries, which leaves fewer registers.
 template <typename Format>
-constexpr u32 BREADTH = Format::BITS == 8 ? 1 : 4;
+constexpr u32 BREADTH = Format::BITS == 8 ? 1 : Format::BITS == 64 ? 2 : 4;
 
 template <typename Format, u32 BREADTH, u32 DEPTH>
 INLINE void fold_wide(Work work, Fold fold) {
@@ -68,13 +69,23 @@ INLINE void add_wide(Work work, Fold fold) {
     }
 }
 
-// Starts reading the 8 bytes at `at`, in the form of two packets whatever the source is.
-INLINE Pair fetch(u64 source, u32 at, u32 end, u32 tag) {
-    u64 flag = u64(tag) << 32, address = (source & WORD_MASK) + at;
-    if (at >= end) return {flag, flag};
-    if (source & IS_PACKETS) return poll_pair(address + at);
-    if (at + 8 <= end && address % 4 == 0) return {flag | load_data<u32>(address), flag | load_data<u32>(address + 4)};
-    return packets_of(load_ragged(address, min(end - at, 8u)), tag);
+// Starts reading 8 bytes at `at` and at each 256 further on, in the form of packets whatever the source is.
+template <u32 DEPTH>
+INLINE void fetch(u64 source, u32 at, u32 end, u32 tag, Pair (&data)[DEPTH]) {
+    u64 address = (source & WORD_MASK) + at;
+#pragma unroll
+    for (u32 u = 0; u < DEPTH; u++) data[u] = packets_of(0, tag);
+    if (source & IS_PACKETS) {
+#pragma unroll
+        for (u32 u = 0; u < DEPTH; u++) poll_pair_if(at + 256 * u < end, address + at + 512 * u, data[u]);
+    } else if (address % 4 == 0 && (end % 8 == 0 || at + 256 * DEPTH <= end)) {
+#pragma unroll
+        for (u32 u = 0; u < DEPTH; u++) load_payload_if(at + 256 * u < end, address + 256 * u, data[u]);
+    } else {
+#pragma unroll
+        for (u32 u = 0; u < DEPTH; u++)
+            if (at + 256 * u < end) data[u] = packets_of(load_ragged(address + 256 * u, min(end - at - 256 * u, 8u)), tag);
+    }
 }
 
 // Reads up to BREADTH sources from `first` on, again and again until all their packets have landed.
@@ -84,9 +95,7 @@ INLINE bool collect(const Work& work, const u64* places, u32 first, u32 at, u32 
 #pragma unroll
         for (u32 s = 0; s < BREADTH; s++) {
             if (first + s >= work.sources) break;
-            u64 source = work.source(first + s);
-#pragma unroll
-            for (u32 u = 0; u < DEPTH; u++) data[s][u] = fetch(source, at + 256 * u, work.end, tag);
+            fetch(work.source(first + s), at, work.end, tag, data[s]);
         }
         u32 missing = BREADTH;
 #pragma unroll
@@ -211,13 +220,12 @@ INLINE bool resolve(Step step, const u64* items, Chunk chunk, u32 set) {
 
 // Runs a resolved step. False if this thread gave up a wait.
 INLINE bool run_transfers(Step step, const u64* items, u32 set, bool step_is_wide) {
-    u64 kinds = piece.job.signature[0];
-    u32 type = bits<8, 8>(kinds), op = bits<16, 8>(kinds);
     // Tiles are dealt to the warps in turn across all transfers, so that short transfers run side by side.
     u32 my_tile = threadIdx.x / 32;
 #pragma unroll 1
     for (u32 i = 0; i < step.count(); i++) {
         Transfer transfer = transfers[set][i];
+        u32 type = bits<8, 8>(piece.job.signature[0]), op = bits<16, 8>(piece.job.signature[0]);
         Work work{set, transfer.first_place(), transfer.sources(), transfer.targets()};
         Fold fold = fold_of(type, op, transfer.finishes(), piece.job.ranks);
         bool copies = work.sources == 1 && fold.divisor == 0 && !(op == PREMULSUM && work.source(0) & IS_SCALED);

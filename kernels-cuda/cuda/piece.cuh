@@ -9,13 +9,15 @@ constexpr u32 FLAGS_OFFSET = 64;
 constexpr u32 RING_ENTRIES = 1 << 14;
 constexpr u32 RING_OFFSET = 128;
 constexpr u32 ENVELOPE_SIZE = 64;
+constexpr u32 LEAST_MIRRORED = 32 << 10;
 constexpr u32 STREAMS = 8;
 
-// The backend's own part of the arena: a copy of "stopped" that is cheap to read, and for each queue
-// its count of messages and a counter like a channel's.
-constexpr u32 PREFIX_STOPPED = 0;
-constexpr u32 PREFIX_POSTED = 128;
-constexpr u32 PREFIX_QUEUE_COUNTERS = 2048;
+// The backend's own part of the arena.
+constexpr u32 PREFIX_STOPPED = 0;            // A copy that is cheap to read.
+constexpr u32 PREFIX_MIRROR = 8;             // The address of the queues' mirror, or 0.
+constexpr u32 PREFIX_DRAWS = 64;             // Shares out a direct transfer.
+constexpr u32 PREFIX_POSTED = 128;           // Each queue's count of messages.
+constexpr u32 PREFIX_QUEUE_COUNTERS = 2048;  // Each queue's counter, which is like a channel's.
 
 struct Piece {
     Batch batch;
@@ -24,12 +26,14 @@ struct Piece {
     u64 sequence;
     u64 own;     // The channel's address.
     u32 theirs;  // The channel's offset in the peers' arenas.
+    u32 number;
     u32 channel;
     u32 worker;
     u32 tag;
     u32 mailboxes_at, packets_at, scratch_at;  // Of this piece's half.
     u32 peers;                                 // The number of mailboxes.
-    bool stopped;
+    bool follows;                              // Whether this launch has already run a piece here.
+    bool stopped;                              // Or there is no piece left.
 };
 
 __shared__ Piece piece;
@@ -98,6 +102,13 @@ INLINE u32 peer_of_mailbox(u32 mailbox) { return piece.job.role == COLLECTIVE ? 
 
 INLINE u64 queue_address() { return piece.batch.wire + u64(piece.worker) * piece.batch.queue_size; }
 
+// The mirror of this worker's queue if the chunk belongs there, and otherwise 0.
+INLINE u64 mirror_for(Chunk chunk) {
+    if (chunk.length << piece.job.element_shift < LEAST_MIRRORED || piece.job.tag == 0) return 0;
+    u64 mirror = load_data<u64>(piece.batch.arena + PREFIX_MIRROR);
+    return mirror == 0 ? 0 : mirror + u64(piece.worker) * piece.batch.queue_size;
+}
+
 INLINE u32 envelope_offset(Place place, Chunk chunk) {
     u32 slot_size = ENVELOPE_SIZE + (((chunk.length << piece.job.element_shift) + 63) & ~63u);
     return RING_OFFSET + 4 * RING_ENTRIES + place.slot(chunk.number) * slot_size;
@@ -112,7 +123,10 @@ INLINE u64 address_of(Place place, Chunk chunk) {
         u64 offset = place.part() == NO_PART ? 0 : span_of(place.part()).offset;
         return base + ((offset + chunk.position) << job.element_shift);
     }
-    if (kind == WIRE) return queue_address() + envelope_offset(place, chunk) + ENVELOPE_SIZE;
+    if (kind == WIRE) {
+        u64 mirror = mirror_for(chunk);
+        return (mirror != 0 ? mirror : queue_address()) + envelope_offset(place, chunk) + ENVELOPE_SIZE;
+    }
     u32 offset = place.slot(chunk.number) * (chunk.length << job.element_shift);
     if (kind == PACKETS_IN) return piece.own + piece.packets_at + 2 * offset;
     if (HAS_SWITCH && kind == SWITCH) return piece.batch.multicast + (piece.own - piece.batch.arena) + piece.scratch_at + offset;

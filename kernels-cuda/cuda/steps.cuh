@@ -46,7 +46,7 @@ OUTLINE void post(Step step, const u64* items, Chunk chunk) {
         u32 posting = __ballot_sync(~0u, posts);
         if (posts) {
             u32 offset = envelope_offset(Place{items[2 * i]}, chunk);
-            u64 flags = message.receives() | (job.flags & PATIENT ? 2 : 0);
+            u64 flags = message.receives() | (job.flags & PATIENT ? 2 : 0) | (mirror_for(chunk) != 0 ? 4 : 0);
             u64 tag = job.tag + piece.channel * STREAMS + message.stream();
             u64 count = job.flags & PEER_COUNTS ? span_of(message.extent()).count : job.signature[1];
             push_pair(queue + offset, {flags << 32, message.peer() | tag << 32});

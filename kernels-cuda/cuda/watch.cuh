@@ -35,6 +35,11 @@ struct Header {
     INLINE bool shows(u64 kinds, u64 count, u64 digest) const {
         return (((words[0].low ^ kinds) | (words[0].high ^ count) | (words[1].low ^ digest)) & WORD_MASK) == 0;
     }
+    // Whether the peer offers a direct plan, and the buffers for that.
+    INLINE bool offers() const { return bits<16, 1>(words[2].high); }
+    INLINE u64 input() const { return (words[1].high & WORD_MASK) | words[2].high << 56; }
+    INLINE u64 output() const { return (words[2].low & WORD_MASK) | words[2].high >> 8 << 56; }
+
     INLINE bool is_of(u64 sequence) const {
         u64 tag = sequence << 56, differs = 0;
 #pragma unroll

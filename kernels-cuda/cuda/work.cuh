@@ -71,17 +71,25 @@ INLINE void deliver(const Work& work, u32 first_at, const u64 (&words)[DEPTH], u
 #pragma unroll 1
     for (u32 t = 0; t < work.targets; t++) {
         u64 target = work.target(t);
+        if (target & IS_PACKETS) {
+#pragma unroll
+            for (u32 u = 0; u < DEPTH; u++)
+                push_pair_if(first_at + 256 * u < work.end, (target & WORD_MASK) + 2 * first_at + 512 * u, packets_of(words[u], tag));
+            continue;
+        }
 #pragma unroll
         for (u32 u = 0; u < DEPTH; u++) {
             u32 at = first_at + 256 * u;
             u64 address = (target & WORD_MASK) + at;
             if (at >= work.end) break;
-            if (target & IS_PACKETS) push_pair(address + at, packets_of(words[u], tag));
 #if HAS_SWITCH
             // The slot has room for the rest of a ragged word.
-            else if (target & IS_SWITCHED) store_switched_word(address, words[u]);
+            if (target & IS_SWITCHED) {
+                store_switched_word(address, words[u]);
+                continue;
+            }
 #endif
-            else if (at + 8 <= work.end && address % 8 == 0) store_data<u64>(address, words[u]);
+            if (at + 8 <= work.end && address % 8 == 0) store_data<u64>(address, words[u]);
             else store_ragged(address, min(work.end - at, 8u), words[u]);
         }
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::{EXPRESS_DEPTH, EXPRESS_WORDS, INLINE_WORDS, THREADS};
+use crate::{DIRECT_MEMBERS, EXCHANGE_MEMBERS, EXPRESS_DEPTH, EXPRESS_WORDS, INLINE_WORDS, THREADS};
 
 /// The CUDA toolkit release to compile with. A newer one writes PTX that R535 drivers refuse.
 pub const TOOLKIT: &str = "12.2";
@@ -18,12 +18,14 @@ pub fn arguments() -> Vec<String> {
 }
 
 /// The compiler arguments that give the sources this crate's constants.
-pub fn definitions() -> [String; 4] {
+pub fn definitions() -> [String; 6] {
     [
         format!("-DTHREADS={THREADS}"),
         format!("-DINLINE_WORDS={INLINE_WORDS}"),
         format!("-DEXPRESS_WORDS={EXPRESS_WORDS}"),
         format!("-DEXPRESS_DEPTH={EXPRESS_DEPTH}"),
+        format!("-DDIRECT_MEMBERS={DIRECT_MEMBERS}"),
+        format!("-DEXCHANGE_MEMBERS={EXCHANGE_MEMBERS}"),
     ]
 }
 
@@ -47,7 +49,7 @@ pub fn stamp(sources: &Path, code: &str) -> io::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{EXPRESS, INTERPRETER, PTX, SWITCHED_PTX};
+    use crate::{EXCHANGE, EXPRESS, INTERPRETER, PTX, SWITCHED_PTX, ptx_for};
 
     #[test]
     fn the_committed_ptx_is_not_stale() {
@@ -60,7 +62,7 @@ mod tests {
 
     #[test]
     fn the_ptx_is_for_r535_and_its_architecture() {
-        let entries = [&[INTERPRETER, EXPRESS][..], &[INTERPRETER]];
+        let entries = [&[INTERPRETER, EXPRESS, EXCHANGE][..], &[INTERPRETER]];
         for ((module, entries), (_, oldest)) in [PTX, SWITCHED_PTX].into_iter().zip(entries).zip(MODULES) {
             let has_line = |wanted: &str| module.lines().any(|line| line.trim() == wanted);
             assert!(has_line(".version 8.2") && has_line(&format!(".target sm_{oldest}")));
@@ -68,6 +70,15 @@ mod tests {
                 assert!(module.contains(&format!(".entry {}(", entry.to_str().unwrap())));
             }
         }
+    }
+
+    #[test]
+    fn every_kernel_for_sm_90_waits_for_earlier_launches() {
+        let waits = |kernel: &str| kernel.lines().any(|line| line.trim() == "griddepcontrol.wait;");
+        for module in [&*ptx_for(9), SWITCHED_PTX] {
+            assert!(module.contains(".target sm_90") && module.split(".entry ").skip(1).all(waits));
+        }
+        assert!(!waits(&ptx_for(8)));
     }
 
     #[test]

@@ -62,6 +62,16 @@ API cuMemAlloc_v2(uint64_t* address, size_t size) {
     return allocate(address, size, Kind::Allocated);
 }
 
+// A module's one variable lasts as long as the process, and so is no leak. It is small, so that tests fill it.
+API cuModuleGetGlobal_v2(uint64_t* address, size_t* size, void*, const char*) {
+    MAY_FAIL();
+    REQUIRE(current(), INVALID_CONTEXT);
+    *address = uint64_t(std::aligned_alloc(128, *size = 64 << 10));
+    std::lock_guard lock(memory_mutex);
+    ranges[*address] = {*address, *size, Kind::Pooled, current()->device};
+    return SUCCESS;
+}
+
 API cuMemAllocAsync(uint64_t* address, size_t size, Stream*) {
     MAY_FAIL();
     return allocate(address, size, Kind::Pooled);

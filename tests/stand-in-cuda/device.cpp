@@ -69,7 +69,7 @@ API cuGetErrorString(int, const char** text) { return *text = "from the stand-in
 
 API cuDeviceGetAttribute(int* value, int attribute, int device) {
     enum { MULTIPROCESSOR_COUNT = 16, PCI_BUS = 33, MAJOR = 75, VIRTUAL_MEMORY = 102, DESCRIPTORS = 103, POOLS = 115 };
-    enum { FABRIC_HANDLES = 128, MULTICAST = 132, NUMA_NODE = 134 };
+    enum { RDMA = 116, RDMA_FLUSHES = 117, FABRIC_HANDLES = 128, MULTICAST = 132, NUMA_NODE = 134 };
     MAY_FAIL();
     REQUIRE(is_device(device), INVALID_DEVICE);
     switch (attribute) {
@@ -78,11 +78,19 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
         case MAJOR: return *value = machine().major, SUCCESS;
         case MULTICAST: return *value = machine().multicast_granularity != 0, SUCCESS;
         case NUMA_NODE: return *value = gpu_of(device).slot / 4, SUCCESS;
+        case RDMA:
+        case RDMA_FLUSHES: return *value = 1, SUCCESS;
         case FABRIC_HANDLES:
             REQUIRE(machine().fabric != Fabric::Unknown, INVALID_VALUE);
             return *value = machine().fabric != Fabric::Absent, SUCCESS;
         default: return *value = attribute == VIRTUAL_MEMORY || attribute == DESCRIPTORS || attribute == POOLS, SUCCESS;
     }
+}
+
+API cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    MAY_FAIL();
+    REQUIRE(current(), INVALID_CONTEXT);
+    return target == 0 && (scope == 100 || scope == 200) ? SUCCESS : INVALID_VALUE;
 }
 
 API cuDeviceCanAccessPeer(int* can, int device, int peer) {

@@ -47,6 +47,10 @@ inline void store_data(u64 address, T value) {
 }
 inline u64 cache_policy(bool) { return 0; }
 inline Pair load_pair(u64 address, u64) { return load_data<Pair>(address); }
+inline void load_pair_if(bool wanted, u64 address, u64, Pair& value) {
+    if (wanted) value = load_data<Pair>(address);
+}
+inline u64 load_parameter(const u64* word) { return *word; }
 inline void store_pair(u64 address, Pair value, u64) { store_data(address, value); }
 
 inline u64 acquire64(u64 address) { return std::atomic_ref(*aligned<u64>(address)).load(std::memory_order_acquire); }
@@ -59,12 +63,31 @@ inline void push_pair(u64 address, Pair value) {
     push64(u64(aligned<Pair>(address)), value.low);
     push64(address + 8, value.high);
 }
+inline void poll_pair_if(bool wanted, u64 address, Pair& value) {
+    if (wanted) value = poll_pair(address);
+}
+inline void load_payload_if(bool wanted, u64 address, Pair& value) {
+    if (wanted) value = {value.low >> 32 << 32 | load_data<u32>(address), value.high >> 32 << 32 | load_data<u32>(address + 4)};
+}
+inline void push_pair_if(bool wanted, u64 address, Pair value) {
+    if (wanted) push_pair(address, value);
+}
+// Launches do not overlap here.
+inline void await_earlier_launches() {}
+inline void admit_next_launch() {}
 inline void fence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline void fence_alias() {}
 inline void between_polls() { heed_faults(), yield_thread(); }
 inline u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-inline u64 atomicAdd(u64* word, u64 value) { return std::atomic_ref(*aligned<u64>(u64(word), true)).fetch_add(value); }
+inline u64 count_and_fetch(u64 address) { return std::atomic_ref(*aligned<u64>(address, true)).fetch_add(1); }
+inline void count_up(u64 address) { count_and_fetch(address); }
+inline u32 draw(u64 address, u32 last) {
+    std::atomic_ref counter(*aligned<u32>(address, true));
+    u32 old = counter;
+    while (!counter.compare_exchange_weak(old, old >= last ? 0 : old + 1)) {}
+    return old;
+}
 inline u32 atomicCAS(u32* word, u32 expected, u32 value) {
     std::atomic_ref(*aligned<u32>(u64(word), true)).compare_exchange_strong(expected, value);
     return expected;
@@ -75,6 +98,14 @@ inline bool __syncthreads_or(bool vote) { return block_barrier(vote).yes != 0; }
 inline bool __syncthreads_and(bool vote) { return block_barrier(!vote).yes == 0; }
 inline void __syncwarp() { warp_barrier(false); }
 inline u32 __ballot_sync(u32, bool vote) { return warp_barrier(vote); }
+inline u32 __shfl_sync(u32, u32 value, u32 from) {
+    static thread_local u32 values[THREADS];
+    values[threadIdx.x] = value;
+    __syncwarp();
+    value = values[threadIdx.x / 32 * 32 + from];
+    return __syncwarp(), value;
+}
+inline u32 __ffs(u32 word) { return word == 0 ? 0 : std::countr_zero(word) + 1; }
 inline u32 __popc(u32 word) { return std::popcount(word); }
 
 inline float __uint_as_float(u32 word) { return std::bit_cast<float>(word); }

@@ -10,6 +10,7 @@
 
 // One build serves for both modules, and a multicast step from the wrong one ends the process.
 #define HAS_SWITCH 1
+#include "exchange.cuh"
 #include "express.cuh"
 #include "interpreter.cuh"
 
@@ -31,8 +32,9 @@ struct Function {
 struct Module {
     Context* context;
     Switching switching;
-    bool has_express;
+    bool has_express, awaits_earlier_launches;
     Function interpreter{this, bind<Parameters, run_plans>}, express{this, bind<Express, run_express>};
+    Function exchange{this, bind<Exchange, run_exchange>};
 };
 
 // Threads that keep their fibers from one block to the next. As on a GPU, a block waits until one is free.
@@ -95,6 +97,13 @@ class Scheduler {
 
 }  // namespace
 
+struct Launch {
+    unsigned grid[3], block[3], shared;
+    Stream* stream;
+    const int* attributes;
+    unsigned attribute_count;
+};
+
 std::mutex launch_mutex;
 
 API cuModuleLoadData(Module** module, const char* image) {
@@ -104,7 +113,8 @@ API cuModuleLoadData(Module** module, const char* image) {
     const char* target = std::strstr(image, ".target sm_");
     REQUIRE((target ? std::atoi(target + 11) : 90) <= 10 * machine().major, NO_BINARY_FOR_GPU);
     Switching switching = !target ? Switching::ByLoop : std::strstr(image, "multimem.") ? Switching::ByInstruction : Switching::Not;
-    return *module = new Module{current(), switching, std::strstr(image, ".entry run_express") != nullptr}, SUCCESS;
+    bool awaits = !target || std::strstr(image, "\tgriddepcontrol.wait;");
+    return *module = new Module{current(), switching, std::strstr(image, ".entry run_express") != nullptr, awaits}, SUCCESS;
 }
 
 API cuModuleUnload(Module* module) { return delete module, injected(__func__); }
@@ -113,19 +123,22 @@ API cuModuleGetFunction(const Function** function, const Module* module, const c
     MAY_FAIL();
     if (name == std::string_view("run_plans")) *function = &module->interpreter;
     else if (name == std::string_view("run_express") && module->has_express) *function = &module->express;
+    else if (name == std::string_view("run_exchange") && module->has_express) *function = &module->exchange;
     else return NOT_FOUND;
     return SUCCESS;
 }
 
-API cuLaunchKernel(const Function* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
-                   Stream* stream, void** parameters, void**) {
+API cuLaunchKernelEx(const Launch* launch, const Function* function, void** parameters, void**) {
     MAY_FAIL();
     Context* context = current();
     REQUIRE(context, INVALID_CONTEXT);
     REQUIRE(function->module->context == context, INVALID_HANDLE);
+    unsigned blocks = launch->grid[0], threads = launch->block[0];
     REQUIRE(blocks != 0 && threads == THREADS, INVALID_VALUE);
+    // The one attribute in use lets a kernel start early, which is wrong for one that does not wait by itself.
+    REQUIRE(launch->attribute_count == 0 || function->module->awaits_earlier_launches, INVALID_VALUE);
     std::lock_guard lock(launch_mutex);
-    return enqueue(stream, [=, switching = function->module->switching, body = function->kernel(parameters[0])] {
+    return enqueue(launch->stream, [=, switching = function->module->switching, body = function->kernel(parameters[0])] {
         static std::atomic<uint32_t> launches;
         bool reversed = launches++ % 3 == 0;
         auto unfinished = std::make_shared<std::latch>(blocks);

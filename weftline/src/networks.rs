@@ -39,6 +39,10 @@ impl Provider for Transport {
         &self.0
     }
 
+    fn device_memory(&self, offer: &str, backend: &str) -> weftline_hal_core::Capability {
+        self.1.device_memory(offer, backend)
+    }
+
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {
         self.1.open(options)
     }

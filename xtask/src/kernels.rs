@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use weftline_kernels_cuda::recipe::{self, MODULES, TOOLKIT};
+use weftline_kernels_cuda::{SWITCHED_PTX, ptx_for};
 
 use crate::shell;
 
@@ -48,7 +49,9 @@ pub fn check() -> Result<()> {
     let check_module = |(name, oldest): (&str, u32)| -> Result<()> {
         for architecture in [80, 90, 100].into_iter().filter(|&architecture| architecture >= oldest) {
             let binary = shell::root().join(format!(".tools/{name}.cubin"));
-            let ptx = shell::root().join(format!("kernels-cuda/ptx/{name}.ptx"));
+            let ptx = binary.with_extension("ptx");
+            let plain = || ptx_for(architecture as i32 / 10);
+            std::fs::write(&ptx, &*if name == "run_switched" { SWITCHED_PTX.into() } else { plain() })?;
             assemble(&prefix.join("bin/ptxas"), &ptx, architecture, &binary)?;
             if name == "run_switched" {
                 let listing = shell::output(Command::new(prefix.join("bin/nvdisasm")).arg("-c").arg(binary))?;

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::{Pump, Wire};
-use weftline_hal_core::memory::Staging;
+use weftline_hal_core::memory::{Mapping, Staging};
 use weftline_hal_core::net::Endpoint;
 use weftline_hal_core::{Bytes, Error, Result};
 
@@ -31,6 +31,15 @@ const DEVICE_NAP: Duration = Duration::from_micros(200);
 /// How often it polls while a blocking backend is not, if peers can write to windows and if not.
 const WINDOW_NAP: Duration = Duration::from_millis(1);
 const IDLE_NAP: Duration = Duration::from_millis(20);
+
+/// An endpoint, and the memory that is registered with it and must be dropped after it.
+pub(crate) struct Line {
+    pub endpoint: Box<dyn Endpoint>,
+    /// It has [`Engine::staging_size`].
+    pub staging: Arc<dyn Staging>,
+    /// Device memory of the same size.
+    pub mirror: Option<Arc<dyn Mapping>>,
+}
 
 pub(crate) struct Engine {
     shared: Arc<Shared>,
@@ -52,16 +61,11 @@ impl Engine {
     /// The end of the staging that may hold anything when the engine starts.
     pub const SPARE: Bytes = one_sided::INBOX_SIZE;
 
-    /// `staging` has [`Self::staging_size`], and is registered with `endpoint`.
-    pub fn start(
-        hub: Arc<Hub>,
-        endpoint: Box<dyn Endpoint>,
-        staging: Arc<dyn Staging>,
-        geometry: &Geometry,
-    ) -> Result<Self> {
-        let traffic = Traffic::new(hub.clone(), endpoint, staging.clone(), geometry);
+    pub fn start(hub: Arc<Hub>, line: Line, geometry: &Geometry) -> Result<Self> {
+        let (memory, mirror) = (line.staging.clone(), line.mirror.as_ref().map(|mirror| mirror.address()));
+        let traffic = Traffic::new(hub.clone(), line, geometry);
         let shared = Arc::new(Shared { traffic: Mutex::new(traffic), stopping: AtomicBool::new(false) });
-        let wire = Wire { memory: staging, queue_size: geometry.queue_size, pump: shared.clone() };
+        let wire = Wire { memory, queue_size: geometry.queue_size, mirror, pump: shared.clone() };
         let thread = std::thread::Builder::new().name("weftline-net".into());
         let serving = shared.clone();
         let thread = thread

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::exec::status::Stall;
-use weftline_hal_core::memory::Staging;
-use weftline_hal_core::net::{Completion, Endpoint, Request};
+use weftline_hal_core::net::{Completion, Request};
 use weftline_hal_core::plan::Message;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
+use super::Line;
 use super::one_sided::INBOX_SIZE;
 use crate::diagnosis;
 use crate::geometry::{COLLECTIVE_TAG, Geometry, ONE_SIDED_TAG};
@@ -25,20 +25,22 @@ const WATCH_EVERY: Duration = Duration::from_millis(25);
 /// this long to arrive before the other is taken as the whole story.
 const CROSSING: Duration = Duration::from_millis(300);
 const INBOX_TOKEN: u64 = u64::MAX;
+/// Marks the token of a chunk that travels apart from its stamp.
+const APART: u64 = 1 << 32;
 
 struct Pending {
     /// The envelope's offset in the staging.
     at: usize,
     order: Order,
     stamp: Stamp,
+    /// The requests that have not completed.
+    requests: u8,
     /// When a look over the waiting messages first found this one.
     since: Option<Instant>,
 }
 
 pub(super) struct Traffic {
-    /// Dropped before the staging, which it refers to.
-    endpoint: Box<dyn Endpoint>,
-    staging: Arc<dyn Staging>,
+    line: Line,
     hub: Arc<Hub>,
     queue_size: usize,
     /// How many messages have been taken from each queue.
@@ -57,15 +59,9 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(
-        hub: Arc<Hub>,
-        endpoint: Box<dyn Endpoint>,
-        staging: Arc<dyn Staging>,
-        geometry: &Geometry,
-    ) -> Self {
+    pub fn new(hub: Arc<Hub>, line: Line, geometry: &Geometry) -> Self {
         Self {
-            endpoint,
-            staging,
+            line,
             hub,
             queue_size: geometry.queue_size.0,
             taken: vec![0; geometry.workers as usize],
@@ -111,14 +107,14 @@ impl Traffic {
         if self.broken.is_some() {
             std::thread::sleep(limit)
         } else {
-            self.endpoint.wait(limit)
+            self.line.endpoint.wait(limit)
         }
         self.attended = true;
     }
 
     fn at<T>(&self, offset: usize) -> NonNull<T> {
         // SAFETY: every offset used here lies in the staging.
-        unsafe { self.staging.host().add(offset).cast() }
+        unsafe { self.line.staging.host().add(offset).cast() }
     }
 
     fn step(&mut self) -> Result<bool> {
@@ -140,7 +136,7 @@ impl Traffic {
                 busy = true;
             }
         }
-        self.endpoint.poll(&mut self.finished)?;
+        self.line.endpoint.poll(&mut self.finished)?;
         for index in 0..self.finished.len() {
             self.finish(self.finished[index])?;
             busy = true;
@@ -165,16 +161,29 @@ impl Traffic {
             self.pending.push(None);
             self.pending.len() - 1
         });
-        self.pending[token] = Some(Pending { at, order, stamp, since: None });
-        let (data, size) = (self.at(at + offset_of!(Envelope, stamp)), message_size(&order));
-        let request = Request { tag: order.tag, data, size, token: token as u64 };
-        // SAFETY: the stamp and the chunk are registered, and the worker leaves them alone until `done`.
-        unsafe {
-            match order.flags & Order::RECEIVE {
-                0 => self.endpoint.send(Rank(order.peer), request),
-                _ => self.endpoint.receive(Some(Rank(order.peer)), request),
+        let apart = match (order.flags & Order::MIRRORED != 0 && order.size != 0, &self.line.mirror) {
+            (false, _) => None,
+            (true, Some(mirror)) => {
+                NonNull::new((mirror.address() + Bytes(at + size_of::<Envelope>())).pointer())
             }
+            (true, None) => {
+                return Err(Error::invalid("the backend put a chunk in a mirror, and there is none"));
+            }
+        };
+        let requests = 1 + u8::from(apart.is_some());
+        self.pending[token] = Some(Pending { at, order, stamp, requests, since: None });
+        let first = (self.at(at + offset_of!(Envelope, stamp)), token as u64);
+        for (data, token) in std::iter::once(first).chain(apart.map(|data| (data, token as u64 | APART))) {
+            let request = Request { tag: order.tag, data, size: message_size(&order, token), token };
+            // SAFETY: the stamp and the chunk are registered, and the worker leaves them alone until `done`.
+            unsafe {
+                match order.flags & Order::RECEIVE {
+                    0 => self.line.endpoint.send(Rank(order.peer), request),
+                    _ => self.line.endpoint.receive(Some(Rank(order.peer)), request),
+                }
+            }?;
         }
+        Ok(())
     }
 
     fn finish(&mut self, Completion { token, peer, size }: Completion) -> Result<()> {
@@ -187,22 +196,34 @@ impl Traffic {
             }
             return self.open_inbox();
         }
-        let Some(Pending { at, order, stamp, .. }) =
-            self.pending.get_mut(token as usize).and_then(Option::take)
-        else {
+        let index = (token & !APART) as usize;
+        let Some(Some(pending)) = self.pending.get_mut(index) else {
             return Err(Error::invalid("the network provider completed a request that was not made"));
         };
-        self.free_tokens.push(token as usize);
-        // SAFETY: the request has completed, and the worker touches only the atomic word until it is set.
+        let Pending { at, order, stamp, .. } = *pending;
+        let is_receive = order.flags & Order::RECEIVE != 0;
+        // A chunk of the wrong length belongs to another call. The stamp before it says which.
+        pending.requests -=
+            u8::from(token & APART == 0 || !is_receive || size == message_size(&order, token));
+        let is_whole = pending.requests == 0;
+        if token & APART != 0 && !is_whole {
+            return Ok(());
+        }
+        // SAFETY: the stamp's request has completed, and the worker touches only the atomic word until it is set.
         let envelope: &Envelope = unsafe { self.at(at).as_ref() };
-        if order.flags & Order::RECEIVE != 0 && (envelope.stamp != stamp || size != message_size(&order)) {
+        if is_receive && (envelope.stamp != stamp || size != message_size(&order, token)) {
             // The message may be left over from an earlier call, in which this rank expected none.
             let earlier = channel_of(&order)
                 .filter(|_| envelope.stamp.sequence != stamp.sequence)
                 .and_then(|channel| self.hub.calls.contradiction(channel, &envelope.stamp));
             let ours = earlier.unwrap_or(stamp).signature;
             self.hub.fail(diagnosis::mismatch(&self.hub, peer, ours, envelope.stamp.signature));
-        } else {
+        } else if is_whole {
+            if is_receive && order.flags & Order::MIRRORED != 0 {
+                self.hub.device.memory().rdma()?.flush()?;
+            }
+            self.pending[index] = None;
+            self.free_tokens.push(index);
             // Release: the worker sees the chunk before the flag.
             envelope.done.store(1, Ordering::Release);
         }
@@ -217,7 +238,7 @@ impl Traffic {
         let request =
             Request { tag: ONE_SIDED_TAG, data: self.inbox(), size: INBOX_SIZE, token: INBOX_TOKEN };
         // SAFETY: the inbox is registered, and is read only between one receive and the next.
-        unsafe { self.endpoint.receive(None, request) }
+        unsafe { self.line.endpoint.receive(None, request) }
     }
 
     /// Looks for a message that will never be done.
@@ -256,8 +277,13 @@ impl Traffic {
     }
 }
 
-fn message_size(order: &Order) -> Bytes {
-    Bytes(size_of::<Stamp>() + order.size as usize)
+/// The length of the message with `token`.
+fn message_size(order: &Order, token: u64) -> Bytes {
+    Bytes(match (token & APART != 0, order.flags & Order::MIRRORED != 0) {
+        (true, _) => order.size as usize,
+        (false, true) => size_of::<Stamp>(),
+        (false, false) => size_of::<Stamp>() + order.size as usize,
+    })
 }
 
 /// The channel of a collective's message.

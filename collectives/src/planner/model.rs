@@ -57,7 +57,7 @@ impl Default for Model {
             worker_gbs,
         };
         Self {
-            same_device: link(1.8, 1.8, 5000.0, 100.0),
+            same_device: link(1.8, 3.5, 5000.0, 50.0),
             shared_memory: link(0.3, 0.1, 20.0, 100.0),
             pcie: link(1.0, 4.7, 24.0, 60.0),
             nvlink: link(0.5, 2.9, 20.0, 60.0),

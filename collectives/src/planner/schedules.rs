@@ -56,15 +56,17 @@ impl Writer {
         let staged = self.route(PlanKey::Staged(arrangement, request, protocol), chunk, data_type, || {
             arrangement.plan(&facts.survey, me, &request, &outline, protocol)
         });
+        let longest = choice.parts.longest().bytes(data_type);
         let offers_direct = facts.survey.domains == 1
             && facts.survey.size > 1
             && facts.limits.steps.contains(StepKinds::DIRECT)
             && arrangement.folds_in_order()
-            && protocol != Protocol::Packets
+            && (protocol != Protocol::Packets
+                || sizing::direct_us(&facts.survey, &outline, longest, pieces) < predicted_us)
             && !request.is_ragged()
             && shape.operator != Operator::PreMulSum;
         let direct = offers_direct.then(|| {
-            let chunk = sizing::unstaged_chunk(choice.parts.longest().bytes(data_type), pieces);
+            let chunk = sizing::unstaged_chunk(longest, pieces);
             self.route(PlanKey::Direct(request, outline.parts), chunk, data_type, || {
                 direct::plan(facts.survey.size, me, &request, outline.parts)
             })

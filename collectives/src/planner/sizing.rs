@@ -174,6 +174,13 @@ impl Room<'_> {
     }
 }
 
+/// The time of the direct plan: the handshake, the transfer, and the flags that end it.
+pub(super) fn direct_us(survey: &Survey, outline: &Outline, longest: Bytes, pieces: u32) -> f64 {
+    let (load, link) = (&outline.load, &survey.figures);
+    let work = load.local / (link.worker_gbs * GBS * f64::from(pieces));
+    2.0 * link.latency_us + link.fence_us + longest.0 as f64 * (load.link + work)
+}
+
 /// How many pieces `volume` bytes are worth.
 pub(super) fn pieces(limits: &Limits, volume: usize, width: u32) -> u32 {
     (volume / limits.piece_size.0.max(1)).clamp(1, width as usize) as u32

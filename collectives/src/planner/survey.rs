@@ -27,7 +27,7 @@ pub(crate) struct Survey {
     pub smallest: u32,
     /// Whether all pairs have direct links of one kind.
     pub uniform: bool,
-    /// Whether all links inside domains are CPUs' shared memory.
+    /// Whether the members of each domain have one memory and one cache: they are CPUs, or share a device.
     pub shares_memory: bool,
     /// The worst figures among the links inside domains.
     pub figures: LinkFigures,
@@ -155,7 +155,7 @@ impl Survey {
             }
         }
         self.uniform = self.domains == 1 && matches!(kinds[..], [kind] if !kind.is_relayed());
-        self.shares_memory = kinds == [LinkKind::SharedMemory];
+        self.shares_memory = matches!(kinds[..], [LinkKind::SharedMemory | LinkKind::SameDevice]);
         let worst = kinds.iter().map(|&kind| *self.model.link(kind)).reduce(|a, b| LinkFigures {
             latency_us: a.latency_us.max(b.latency_us),
             fence_us: a.fence_us.max(b.fence_us),

@@ -5,6 +5,7 @@ mod arena;
 mod domains;
 mod multicast;
 mod network;
+mod network_trial;
 mod settings;
 mod switch_trial;
 
@@ -90,7 +91,7 @@ pub(crate) fn connect(membership: &Membership, config: &Config) -> Result<Ready>
 fn run_stages(hub: &Arc<Hub>, config: &Config) -> Result<Ready> {
     let agreed = settings::agree(hub, config)?;
     let mut reach = domains::Reach::discover(hub, &agreed)?;
-    let (topology, geometry, arena) = loop {
+    let (topology, mut geometry, arena) = loop {
         let topology = reach.topology(false)?;
         let geometry = Geometry::new(&topology, &agreed.limits, config.scratch)?;
         let size = multicast::arena_size(hub, config, &agreed, &topology, geometry.arena_size());
@@ -109,7 +110,8 @@ fn run_stages(hub: &Arc<Hub>, config: &Config) -> Result<Ready> {
 
     let (network, engine) = match topology.domains().len() {
         1 => (None, None),
-        _ => network::open(hub, config, &geometry).map(|(name, engine)| (Some(name), Some(engine)))?,
+        _ => network::open(hub, config, agreed.disabled, &mut geometry)
+            .map(|(name, engine)| (Some(name), Some(engine)))?,
     };
     let (views, wire, switch) = (
         arena.views.clone(),

@@ -222,6 +222,8 @@ pub struct Wire {
     pub memory: Arc<dyn Staging>,
     /// The size of each.
     pub queue_size: Bytes,
+    /// Device memory of the same layout, for long chunks, if the NIC [reaches](crate::memory::Memory::rdma) it.
+    pub mirror: Option<Address>,
     /// Lets a blocking executor run the engine on its own thread.
     pub pump: Arc<dyn Pump>,
 }

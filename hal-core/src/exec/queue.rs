@@ -8,6 +8,10 @@
 //! the ring, and then raises [`Control::posted`] with release ordering. The engine moves the envelope's
 //! last 32 bytes together with the chunk, compares a received signature with the expected one, and
 //! only then sets `done`. Only one side writes each word at a time, so no atomic update is needed.
+//!
+//! If the queues have a [mirror](super::Wire::mirror), slots of at least [`LEAST_MIRRORED`] keep their
+//! chunks there, at the same offset, and the engine moves envelope and chunk as two messages. That
+//! excludes jobs whose network tag is 0, since the peer's engine reads their messages itself.
 
 use std::sync::atomic::AtomicU32;
 
@@ -15,6 +19,9 @@ use crate::Bytes;
 
 /// The number of ring entries. A plan has at most this many wire slots, so the ring cannot overflow.
 pub const RING_ENTRIES: usize = 1 << 14;
+
+/// The shortest slot that uses a mirror. Below that, a second message costs more than it saves.
+pub const LEAST_MIRRORED: Bytes = Bytes::kib(32);
 
 /// The start of a queue.
 #[repr(C)]
@@ -41,7 +48,7 @@ pub struct Envelope {
 #[derive(Clone, Copy, Debug)]
 #[repr(C, packed(4))]
 pub struct Order {
-    /// Bit 0 is set for a receive, and bit 1 if the call is [patient](super::Call::patient).
+    /// Any of the flags below.
     pub flags: u32,
     /// The rank at the other end.
     pub peer: u32,
@@ -56,8 +63,10 @@ pub struct Order {
 impl Order {
     /// The flag of a receive.
     pub const RECEIVE: u32 = 1;
-    /// The flag of a patient call.
+    /// The flag of a [patient](super::Call::patient) call.
     pub const PATIENT: u32 = 2;
+    /// The flag of a chunk in the mirror.
+    pub const MIRRORED: u32 = 4;
 }
 
 /// The call that a message belongs to.

@@ -48,6 +48,12 @@ pub trait Memory: Send + Sync {
         Err(Absent::because("the backend shares no host memory"))
     }
 
+    /// Access by NICs to what [`Self::allocate`] gives. The executor of a backend that has it must use the
+    /// [mirror](crate::exec::Wire::mirror) of its queues.
+    fn rdma(&self) -> Capability<&dyn Rdma> {
+        Err(Absent::because("the backend lets no NIC reach its memory"))
+    }
+
     /// What kind of memory a caller's buffer is in. It exports nothing, and uses no optional capability.
     fn classify(&self, address: Address, size: Bytes) -> Result<Origin> {
         self.check(address, size).map(|()| Origin::Basic)
@@ -86,6 +92,15 @@ pub trait Memory: Send + Sync {
     /// # Safety
     /// As for [`Self::write`].
     unsafe fn zero(&self, target: Address, size: Bytes) -> Result<()>;
+}
+
+/// A NIC's access to a device's memory.
+pub trait Rdma: Send + Sync {
+    /// The device's number in its vendor's API.
+    fn ordinal(&self) -> usize;
+
+    /// Makes what a NIC has finished writing visible to plans that are running.
+    fn flush(&self) -> Result<()>;
 }
 
 /// Memory at an address.

@@ -12,7 +12,7 @@ pub use self::matching::Matcher;
 pub use self::nap::Nap;
 pub use self::signals::keeping_signal_handlers;
 use crate::exec::Keep;
-use crate::{Bytes, Error, Rank, Result};
+use crate::{Absent, Address, Bytes, Capability, Error, Rank, Result};
 
 /// A way to reach other hosts. Constructing a provider loads nothing.
 pub trait Provider: Send + Sync {
@@ -23,6 +23,11 @@ pub trait Provider: Send + Sync {
     /// It is asked only when a job needs a network, and may load a library.
     fn offers(&self) -> Result<Vec<String>> {
         Ok(vec![self.name().into()])
+    }
+
+    /// Whether an offer's endpoints can take [memory](EndpointOptions::device_memory) of this backend.
+    fn device_memory(&self, offer: &str, backend: &str) -> Capability {
+        Err(Absent::because(format!("{offer} cannot reach the memory of {backend} devices")))
     }
 
     /// Opens this rank's endpoint. Every rank does so at the same time, but any of them may fail to.
@@ -49,13 +54,53 @@ pub struct EndpointOptions {
     pub local_rank: usize,
     /// The longest that opening the endpoint, or setting its peers, may wait for other ranks.
     pub timeout: Duration,
+    /// Memory that will be [registered](Endpoint::register), and that the host cannot dereference. It is
+    /// set on all ranks or none, and only if [`Provider::device_memory`] allows it. A message from such
+    /// memory is received into such memory.
+    pub device_memory: Option<DeviceMemory>,
+}
+
+/// A range of an accelerator's memory.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// The name of the device's backend.
+    pub backend: String,
+    /// The device's [number](crate::memory::Rdma::ordinal).
+    pub ordinal: usize,
+    /// The first address.
+    pub address: Address,
+    /// The length.
+    pub size: Bytes,
+}
+
+impl DeviceMemory {
+    /// The range with these fields.
+    pub fn new(backend: impl Into<String>, ordinal: usize, address: Address, size: Bytes) -> Self {
+        Self { backend: backend.into(), ordinal, address, size }
+    }
+
+    /// Whether the byte at `data` lies in the range.
+    pub fn holds(&self, data: NonNull<u8>) -> bool {
+        (self.address..self.address + self.size).contains(&Address::of(data.as_ptr()))
+    }
 }
 
 impl EndpointOptions {
     /// Options with everything that has no default.
     pub fn new(rank: Rank, size: usize, secret: [u8; 32], local_address: IpAddr) -> Self {
         let timeout = Duration::from_secs(600);
-        Self { rank, size, secret, local_address, offer: None, pci_address: None, local_rank: 0, timeout }
+        Self {
+            rank,
+            size,
+            secret,
+            local_address,
+            offer: None,
+            pci_address: None,
+            local_rank: 0,
+            timeout,
+            device_memory: None,
+        }
     }
 }
 

@@ -8,12 +8,13 @@ use super::object::{Proxied, Proxy, Remote, interface, or, proxied};
 use super::value::{Cross, Json};
 use crate::exec::Keep;
 use crate::net::{Completion, Endpoint, EndpointOptions, Provider, Request};
-use crate::{Address, Bytes, Error, Rank, Result};
+use crate::{Address, Bytes, Capability, Error, Rank, Result};
 
 interface! {
     ProviderTable: dyn Provider as this {
         ref fn name() -> Json<String> { Ok(Json(this.name().into())) }
         ref fn offers() -> Json<Vec<String>> { this.offers().map(Json) }
+        ref fn device_memory(offer: Json<String>, backend: Json<String>) -> () { Ok(this.device_memory(&offer.0, &backend.0)?) }
         ref fn open(options: Json<EndpointOptions>) -> Box<dyn Endpoint> { this.open(&options.0) }
     }
 }
@@ -34,6 +35,10 @@ impl Provider for RemoteProvider {
 
     fn offers(&self) -> Result<Vec<String>> {
         Ok(self.0.offers()?.0)
+    }
+
+    fn device_memory(&self, offer: &str, backend: &str) -> Capability {
+        Ok(self.0.device_memory(Json(offer.into()), Json(backend.into()))?)
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

@@ -1,5 +1,8 @@
 //! Runs plans: one kernel launch per call or group.
 
+mod brief;
+mod direct;
+mod exchange;
 mod express;
 mod graphs;
 mod recorder;
@@ -10,23 +13,32 @@ mod streams;
 use std::any::Any;
 use std::sync::{Arc, PoisonError};
 
+use bytemuck::Zeroable;
 use weftline_hal_core::exec::{Batch, Binding, Executor, Limits, Mark, OwnedStream, Recorder, Session};
-use weftline_hal_core::memory::Staging;
+use weftline_hal_core::memory::Memory;
 use weftline_hal_core::plan::StepKinds;
-use weftline_hal_core::{Bytes, Capability, Error, Result, Stream};
+use weftline_hal_core::{Address, Bytes, Capability, Error, Result, Stream};
 use weftline_kernels_cuda::{INLINE_WORDS, THREADS};
 
+use self::direct::Direct;
+use self::exchange::Exchange;
 use self::express::Express;
 use self::graphs::Capture;
 use self::session::CudaSession;
+pub use self::spill::Shelf;
+use self::spill::Spill;
 use self::streams::CudaStream;
 pub use self::streams::Event;
 use crate::context::Context;
+use crate::memory::CudaMemory;
 use crate::quiet::Launching;
-use crate::sys::Object;
+use crate::sys::{Launch, Object};
 
 /// The most blocks for a rank that has its GPU to itself. The other multiprocessors are left to compute.
 const OWN_GPU_BLOCKS: u32 = 32;
+
+/// Where in an arena the kernel finds the address of the queues' mirror.
+const PREFIX_MIRROR: Bytes = Bytes(8);
 
 /// A context, and a test's substitute for the multicast module.
 pub struct CudaExecutor(pub &'static Context, pub Option<&'static [u8]>);
@@ -34,6 +46,7 @@ pub struct CudaExecutor(pub &'static Context, pub Option<&'static [u8]>);
 /// The interpreter's one parameter.
 #[repr(C)]
 struct Parameters {
+    direct: Direct,
     spilled: u64,
     words: u64,
     image: [u64; INLINE_WORDS],
@@ -61,25 +74,14 @@ impl CudaExecutor {
     ) -> Result<()> {
         let blocks = batches.iter().map(|batch| batch.workers).sum();
         let (arguments, no_extra) = ([std::ptr::from_ref(parameter).cast()], std::ptr::null());
+        let launch = Launch::new(blocks, THREADS, stream, self.0.overlaps_launches);
         let _launching = Launching::begin();
         // SAFETY: the caller's promise. The driver copies the parameter.
         unsafe {
             for batch in batches {
                 self.session(batch)?.before_launch(stream, capture, batch.jobs)?;
             }
-            self.0.driver.cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                stream,
-                arguments.as_ptr(),
-                no_extra,
-            )?;
+            self.0.driver.cuLaunchKernelEx(&launch, kernel, arguments.as_ptr(), no_extra)?;
             batches.iter().try_for_each(|batch| {
                 self.session(batch)?.after_launch(stream, capture.is_some(), batch.jobs)
             })
@@ -102,7 +104,7 @@ impl Executor for CudaExecutor {
         limits.blocking = false;
         limits.workers = blocks;
         limits.parallelism = blocks;
-        limits.piece_size = Bytes::kib(4);
+        limits.piece_size = Bytes::kib(2);
         limits.round_size = Bytes::kib(128);
         limits.packet_size = Bytes::kib(64);
         limits
@@ -110,6 +112,11 @@ impl Executor for CudaExecutor {
 
     unsafe fn attach(&self, binding: Binding) -> Result<Box<dyn Session>> {
         self.0.kernels()?;
+        if let Some(mirror) = binding.wire.as_ref().and_then(|wire| wire.mirror) {
+            let place = binding.arenas[binding.me.index()] + PREFIX_MIRROR;
+            // SAFETY: the arena's prefix is the backend's, and no launch has used it yet.
+            unsafe { CudaMemory::new(self.0).write(place, &mirror.0.to_ne_bytes()) }?;
+        }
         let switched = binding.switch.map(|_| self.0.switched_kernel(self.1)).transpose()?;
         Ok(Box::new(CudaSession::new(self.0, binding, switched)?))
     }
@@ -122,11 +129,15 @@ impl Executor for CudaExecutor {
         let capture = unsafe { Capture::of(context, stream) }?;
 
         let (session, kernels) = (self.session(first)?, context.kernels()?);
-        if let ([_], [job]) = (batches, first.jobs)
-            && let Some(call) = Express::of(&session.binding, job)
-        {
-            // SAFETY: that is the kernel's parameter.
-            return unsafe { self.start(kernels.express, &call, stream, capture, batches) };
+        if batches.len() == 1 {
+            if let Some(call) = Exchange::of(&session.binding, first.jobs) {
+                // SAFETY: that is the kernel's parameter.
+                return unsafe { self.start(kernels.exchange, &call, stream, capture, batches) };
+            }
+            if let Some(call) = Express::of(&session.binding, first.jobs) {
+                // SAFETY: that is the kernel's parameter.
+                return unsafe { self.start(kernels.express, &call, stream, capture, batches) };
+            }
         }
 
         let (image, spills) = &mut *session.workshop.lock().unwrap_or_else(PoisonError::into_inner);
@@ -141,22 +152,30 @@ impl Executor for CudaExecutor {
             }
         }
         let words = image.words();
-        let mut parameters = Parameters { spilled: 0, words: words.len() as u64, image: [0; INLINE_WORDS] };
-        let mut spill = None;
-        if let Some(inline) = parameters.image.get_mut(..words.len()) {
-            inline.copy_from_slice(words);
-        } else if let Some(capture) = capture {
-            let memory = spill::lasting(context, words)?;
-            parameters.spilled = memory.device().0;
-            capture.retain(context, vec![Arc::new(memory)])?;
-        } else {
-            parameters.spilled = spill.insert(spills.hold(context, words)?).memory.device().0;
-        }
-
-        // SAFETY: that is the kernel's parameter.
-        unsafe {
-            let outcome = self.start(kernel, &parameters, stream, capture, batches);
-            spill.map_or(Ok(()), |spill| spill.read.record(stream)).and(outcome)
+        let direct = Some(first)
+            .filter(|_| batches.len() == 1)
+            .and_then(|only| Direct::of(&session.binding, only.jobs));
+        let mut parameters = Parameters {
+            direct: direct.unwrap_or_else(Direct::zeroed),
+            spilled: 0,
+            words: words.len() as u64,
+            image: [0; INLINE_WORDS],
+        };
+        let inline = parameters.image.get_mut(..words.len()).map(|inline| inline.copy_from_slice(words));
+        let mut start = |spilled: Address| {
+            parameters.spilled = spilled.0;
+            // SAFETY: that is the kernel's parameter.
+            unsafe { self.start(kernel, &parameters, stream, capture, batches) }
+        };
+        match (inline, capture) {
+            (Some(()), _) => start(Address(0)),
+            (None, Some(capture)) => {
+                let spill = Arc::new(Spill::lasting(context, words)?);
+                capture.retain(context, vec![spill.clone()])?;
+                start(spill.address())
+            }
+            // SAFETY: the launch is on that stream.
+            (None, None) => unsafe { spills.lend(context, words, stream, start) },
         }
     }
 

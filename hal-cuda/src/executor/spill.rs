@@ -1,49 +1,136 @@
-//! Pinned memory for launch images that do not fit in the kernel's parameters.
+//! Memory for launch images that do not fit in the kernel's parameters.
+//!
+//! Every block reads the whole image, which is slow from the host's memory. So it is copied to the
+//! GPU's, as long as there is room.
+
+use std::sync::{Mutex, PoisonError};
 
 use weftline_hal_core::memory::Staging;
-use weftline_hal_core::{Bytes, Result};
+use weftline_hal_core::{Address, Bytes, Result};
 
 use super::streams::Event;
 use crate::context::Context;
 use crate::memory::pinned::Pinned;
+use crate::sys::Object;
 
-/// Copies `words` to the start of `memory`, which no launch may be reading.
-fn fill(memory: &Pinned, words: &[u64]) {
-    assert!(size_of_val(words) <= memory.size().0);
-    // SAFETY: the block is page-aligned and large enough, and nothing else refers to it.
-    unsafe { memory.host().cast::<u64>().as_ptr().copy_from_nonoverlapping(words.as_ptr(), words.len()) };
+/// The unused ranges of the module's memory for images, as starts and sizes. All are powers of two.
+pub struct Shelf(Mutex<Vec<(Address, Bytes)>>);
+
+impl Shelf {
+    pub fn new(start: Address, size: Bytes) -> Self {
+        Self(Mutex::new(vec![(start, size)]))
+    }
+
+    /// Takes the shortest range that will do, and puts back the halves that it does not need.
+    fn take(&self, wanted: Bytes) -> Option<Address> {
+        let mut unused = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let fitting = (0..unused.len()).filter(|&index| unused[index].1 >= wanted);
+        let shortest = fitting.min_by_key(|&index| unused[index].1)?;
+        let (start, mut size) = unused.swap_remove(shortest);
+        while size > wanted {
+            size.0 /= 2;
+            unused.push((start + size, size));
+        }
+        Some(start)
+    }
 }
 
-/// An image for a graph to keep.
-pub fn lasting(context: &'static Context, words: &[u64]) -> Result<Pinned> {
-    let memory = Pinned::new(context, Bytes(size_of_val(words)))?;
-    fill(&memory, words);
-    Ok(memory)
-}
-
-/// A block, and the end of the last launch that read it.
+/// An image in pinned memory, and room for its copy.
 pub struct Spill {
-    pub memory: Pinned,
-    pub read: Event,
+    context: &'static Context,
+    memory: Pinned,
+    copy: Option<(&'static Shelf, Address)>,
 }
 
-/// The blocks of eager launches, oldest use first. There are as many as were ever in flight at once.
+impl Spill {
+    fn new(context: &'static Context, words: &[u64]) -> Result<Self> {
+        let (memory, shelf) = (Pinned::new(context, Bytes(size_of_val(words)))?, &context.kernels()?.shelf);
+        Ok(Self { context, copy: shelf.take(memory.size()).map(|start| (shelf, start)), memory })
+    }
+
+    /// An image for a graph to keep.
+    pub fn lasting(context: &'static Context, words: &[u64]) -> Result<Self> {
+        let (spill, _entered) = (Self::new(context, words)?, context.enter()?);
+        // SAFETY: nothing refers to the new memory, and the stream lives as long as the process.
+        unsafe {
+            spill.fill(words, context.side_stream)?;
+            context.driver.cuStreamSynchronize(context.side_stream)?;
+        }
+        Ok(spill)
+    }
+
+    /// Where the kernel finds the image.
+    pub fn address(&self) -> Address {
+        self.copy.map_or(self.memory.device(), |(_, copy)| copy)
+    }
+
+    /// Makes `words` the image, for what is queued on `stream` from now on.
+    ///
+    /// # Safety
+    /// No launch may be reading the last image. `stream` must be live, and the context current.
+    unsafe fn fill(&self, words: &[u64], stream: Object) -> Result<()> {
+        let (host, size) = (self.memory.host(), size_of_val(words));
+        assert!(size <= self.memory.size().0);
+        // SAFETY: both blocks are aligned and large enough, and the caller vouches for the rest.
+        unsafe {
+            host.cast::<u64>().as_ptr().copy_from_nonoverlapping(words.as_ptr(), words.len());
+            if let Some((_, copy)) = self.copy {
+                self.context.driver.cuMemcpyHtoDAsync_v2(copy.0, host.as_ptr().cast(), size, stream)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Spill {
+    fn drop(&mut self) {
+        if let Some((shelf, start)) = self.copy.filter(|_| !self.context.is_inherited()) {
+            shelf.0.lock().unwrap_or_else(PoisonError::into_inner).push((start, self.memory.size()));
+        }
+    }
+}
+
+/// The images of eager launches, oldest use first, each with the end of the last launch that read it.
+/// There are as many as were ever in flight at once.
 #[derive(Default)]
-pub struct Spills(Vec<Spill>);
+pub struct Spills(Vec<(Spill, Event)>);
 
 impl Spills {
-    /// A block that holds `words`. The caller records [`Spill::read`] after its launch.
-    pub fn hold(&mut self, context: &'static Context, words: &[u64]) -> Result<&Spill> {
+    /// Calls `launch` with the address of an image that holds `words`.
+    ///
+    /// # Safety
+    /// `stream` must be live and the one that `launch` uses, and the context current.
+    pub unsafe fn lend(
+        &mut self,
+        context: &'static Context,
+        words: &[u64],
+        stream: Object,
+        launch: impl FnOnce(Address) -> Result<()>,
+    ) -> Result<()> {
         // Launches end in order, so if the oldest block that fits is busy, all are.
-        let oldest = self.0.iter().position(|spill| spill.memory.size().0 >= size_of_val(words));
-        let spill = match oldest.filter(|&index| !self.0[index].read.is_pending()) {
+        let oldest = self.0.iter().position(|(spill, _)| spill.memory.size().0 >= size_of_val(words));
+        let idle = match oldest.filter(|&index| !self.0[index].1.is_pending()) {
             Some(index) => self.0.remove(index),
-            None => {
-                Spill { memory: Pinned::new(context, Bytes(size_of_val(words)))?, read: Event::new(context)? }
-            }
+            None => (Spill::new(context, words)?, Event::new(context)?),
         };
-        fill(&spill.memory, words);
-        self.0.push(spill);
-        Ok(&self.0[self.0.len() - 1])
+        self.0.push(idle);
+        let (spill, read) = &self.0[self.0.len() - 1];
+        // SAFETY: the block is idle, and the caller vouches for the rest.
+        unsafe {
+            let outcome = spill.fill(words, stream).and_then(|()| launch(spill.address()));
+            read.record(stream).and(outcome)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shelf_hands_out_every_byte_once() {
+        let shelf = Shelf::new(Address(64), Bytes(64));
+        let taken = [8, 32, 16, 16, 8, 8].map(|size| shelf.take(Bytes(size)).map(|start| start.0));
+        assert_eq!(taken, [Some(64), Some(96), Some(80), None, Some(72), None]);
     }
 }

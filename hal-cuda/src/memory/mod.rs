@@ -7,18 +7,20 @@ mod foreign;
 mod legacy;
 mod multicast;
 pub mod pinned;
+mod rdma;
 mod shared_host;
 mod ticket;
 mod vmm;
 
 use once_cell::sync::OnceCell;
 use weftline_hal_core::memory::{
-    Fabric, Mapping, Memory, Multicast, Origin, Shared, SharedHost, Staging, Vmm,
+    Fabric, Mapping, Memory, Multicast, Origin, Rdma, Shared, SharedHost, Staging, Vmm,
 };
 use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, ErrorKind, Result};
 
 use self::fabric::CudaFabric;
 use self::multicast::CudaMulticast;
+use self::rdma::CudaRdma;
 use self::shared_host::CudaSharedHost;
 use self::ticket::Ticket;
 use self::vmm::CudaVmm;
@@ -31,6 +33,7 @@ pub struct CudaMemory {
     vmm: Probed<CudaVmm>,
     fabric: Probed<CudaFabric>,
     multicast: Probed<CudaMulticast>,
+    rdma: Probed<CudaRdma>,
     shared_host: CudaSharedHost,
 }
 
@@ -55,7 +58,7 @@ impl<T> Probed<T> {
 impl CudaMemory {
     pub fn new(context: &'static Context) -> Self {
         let (vmm, fabric, multicast) = (Probed::new(), Probed::new(), Probed::new());
-        Self { context, vmm, fabric, multicast, shared_host: CudaSharedHost(context) }
+        Self { context, vmm, fabric, multicast, rdma: Probed::new(), shared_host: CudaSharedHost(context) }
     }
 
     /// Queues `work` on the backend's own stream, and waits for it.
@@ -87,6 +90,10 @@ impl Memory for CudaMemory {
 
     fn shared_host(&self) -> Capability<&dyn SharedHost> {
         Ok(&self.shared_host)
+    }
+
+    fn rdma(&self) -> Capability<&dyn Rdma> {
+        Ok(self.rdma.get(|| CudaRdma::new(self.context))?)
     }
 
     fn classify(&self, address: Address, size: Bytes) -> Result<Origin> {

@@ -46,6 +46,16 @@ fn declarations_match_the_headers() {
             handle_types = "handleTypes",
             flags = "flags"
         ),
+        fields!(LaunchAttribute = "CUlaunchAttribute", kind = "id", value = "value"),
+        fields!(
+            Launch = "CUlaunchConfig",
+            grid = "gridDimX",
+            block = "blockDimX",
+            shared = "sharedMemBytes",
+            stream = "hStream",
+            attributes = "attrs",
+            attribute_count = "numAttrs"
+        ),
         fields!(IpcHandle = "CUipcMemHandle"),
         fields!(FabricHandle = "CUmemFabricHandle"),
         fields!(PciInfo = "nvmlPciInfo_t", domain = "domain", bus = "bus", device = "device"),

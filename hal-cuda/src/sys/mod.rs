@@ -62,6 +62,7 @@ entry_points! {
     fn cuMemHostGetDevicePointer_v2(address: *mut u64, host: *mut c_void, flags: c_uint);
     fn cuMemcpyHtoDAsync_v2(target: u64, source: *const c_void, size: usize, stream: Object);
     fn cuMemcpyDtoHAsync_v2(target: *mut c_void, source: u64, size: usize, stream: Object);
+    fn cuFlushGPUDirectRDMAWrites(target: c_int, scope: c_int);
     fn cuMemsetD8Async(target: u64, value: u8, size: usize, stream: Object);
 
     fn cuMulticastGetGranularity(size: *mut usize, properties: *const MulticastProperties, option: c_int);
@@ -73,8 +74,8 @@ entry_points! {
     fn cuModuleLoadData(module: *mut Object, image: *const c_void);
     fn cuModuleUnload(module: Object);
     fn cuModuleGetFunction(function: *mut Object, module: Object, name: *const c_char);
-    fn cuLaunchKernel(function: Object, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint,
-        block_y: c_uint, block_z: c_uint, shared: c_uint, stream: Object, parameters: *const *const c_void,
+    fn cuModuleGetGlobal_v2(address: *mut u64, size: *mut usize, module: Object, name: *const c_char);
+    fn cuLaunchKernelEx(launch: *const Launch, function: Object, parameters: *const *const c_void,
         extra: *const *const c_void);
     fn cuStreamCreate(stream: *mut Object, flags: c_uint);
     fn cuStreamDestroy_v2(stream: Object);
@@ -112,9 +113,9 @@ fn initialise() -> Result<&'static Driver> {
     // SAFETY: the NVIDIA driver's initialisers have no preconditions.
     let driver = DRIVER.get_or_try_init(|| unsafe { Library::new(LIBRARY) }.map(Driver::resolve));
     let driver = driver.map_err(|cause| Error::unsupported(format!("no NVIDIA driver: {cause}")))?;
-    let mut version = 0;
-    // SAFETY: 0 is the only valid flag, and the second call only writes `version`.
-    unsafe { driver.cuInit(0).and_then(|()| driver.cuDriverGetVersion(&mut version)) }?;
+    // SAFETY: 0 is the only valid flag.
+    unsafe { driver.cuInit(0) }?;
+    let version = driver.version()?;
     if version < OLDEST_VERSION {
         let message = format!("the NVIDIA driver is for CUDA {}.{}", version / 1000, version % 1000 / 10);
         return Err(Error::unsupported(message).with_hint("install R535 (CUDA 12.2) or later"));
@@ -123,6 +124,14 @@ fn initialise() -> Result<&'static Driver> {
 }
 
 impl Driver {
+    /// 1000 times the major number of the driver's CUDA release, plus 10 times the minor.
+    pub fn version(&self) -> Result<c_int> {
+        let mut version = 0;
+        // SAFETY: the call only writes `version`.
+        unsafe { self.cuDriverGetVersion(&mut version) }?;
+        Ok(version)
+    }
+
     pub fn device_count(&self) -> Result<usize> {
         let mut count = 0;
         // SAFETY: the call only writes `count`.

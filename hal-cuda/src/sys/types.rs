@@ -28,6 +28,9 @@ constants! {
     ATTRIBUTE_MAJOR: c_int = 75, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR";
     ATTRIBUTE_MINOR: c_int = 76, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR";
     ATTRIBUTE_VMM: c_int = 102, "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED";
+    ATTRIBUTE_RDMA: c_int = 116, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED";
+    ATTRIBUTE_RDMA_FLUSHES: c_int = 117, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS";
+    ATTRIBUTE_RDMA_ORDERING: c_int = 118, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING";
     ATTRIBUTE_FABRIC: c_int = 128, "CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED";
     ATTRIBUTE_MULTICAST: c_int = 132, "CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED";
     ATTRIBUTE_NUMA_NODE: c_int = 134, "CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID";
@@ -54,8 +57,13 @@ constants! {
     ACCESS_READ_WRITE: c_int = 3, "CU_MEM_ACCESS_FLAGS_PROT_READWRITE";
     HOST_REGISTER_PORTABLE_MAPPED: c_uint = 3, "CU_MEMHOSTREGISTER_PORTABLE|CU_MEMHOSTREGISTER_DEVICEMAP";
     IPC_LAZY_PEER_ACCESS: c_uint = 1, "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS";
+    RDMA_FLUSH_BY_HOST: c_int = 1, "CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST";
+    RDMA_ORDERED_FOR_OWNER: c_int = 100, "CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER";
+    FLUSH_CURRENT_CONTEXT: c_int = 0, "CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX";
+    FLUSH_TO_OWNER: c_int = 100, "CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER";
 
     STREAM_NON_BLOCKING: c_uint = 1, "CU_STREAM_NON_BLOCKING";
+    LAUNCH_MAY_OVERLAP: c_int = 6, "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION";
     EVENT_NO_TIMING: c_uint = 2, "CU_EVENT_DISABLE_TIMING";
     CAPTURE_MODE_THREAD_LOCAL: c_int = 1, "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL";
     CAPTURE_MODE_RELAXED: c_int = 2, "CU_STREAM_CAPTURE_MODE_RELAXED";
@@ -126,4 +134,38 @@ pub struct MulticastProperties {
     pub size: usize,
     pub handle_types: u64,
     pub flags: u64,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub(super) struct LaunchAttribute {
+    pub kind: c_int,
+    padding: c_int,
+    pub value: c_int,
+    rest: [c_int; 15],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct Launch {
+    pub(super) grid: [c_uint; 3],
+    pub(super) block: [c_uint; 3],
+    pub(super) shared: c_uint,
+    pub(super) stream: Object,
+    pub(super) attributes: &'static LaunchAttribute,
+    pub(super) attribute_count: c_uint,
+}
+
+impl Launch {
+    /// If it `overlaps`, the kernel may start before the stream's last one has ended.
+    pub fn new(blocks: c_uint, threads: c_uint, stream: Object, overlaps: bool) -> Self {
+        Self {
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            shared: 0,
+            stream,
+            attributes: &LaunchAttribute { kind: LAUNCH_MAY_OVERLAP, padding: 0, value: 1, rest: [0; 15] },
+            attribute_count: overlaps.into(),
+        }
+    }
 }

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use once_cell::sync::OnceCell;
 use weftline_hal_core::exec::Keep;
-use weftline_hal_core::net::{Completion, Endpoint, EndpointOptions, Matcher, Nap, Request};
+use weftline_hal_core::net::{Completion, DeviceMemory, Endpoint, EndpointOptions, Matcher, Nap, Request};
 use weftline_hal_core::{Bytes, Error, ErrorKind, Rank, Result, auth};
 
 use self::packet::{Arrival, PACKET_SIZE, Unsent};
@@ -75,6 +75,8 @@ pub struct OfiEndpoint {
     abilities: Abilities,
     /// The provider's number for each rank.
     peers: Vec<u64>,
+    /// Its messages never pass through a packet.
+    device_memory: Option<DeviceMemory>,
     buffers: Arc<Lent<u8>>,
     free_buffers: Vec<usize>,
     unsent: VecDeque<Unsent>,
@@ -119,7 +121,7 @@ impl OfiEndpoint {
         let buffers = Lent::new(2 * BUFFERS * PACKET_SIZE);
         port.hold(buffers.clone());
         // SAFETY: the port holds the buffers.
-        unsafe { port.register(buffers.at(0), 2 * BUFFERS * PACKET_SIZE, false) }?;
+        unsafe { port.register(buffers.at(0), 2 * BUFFERS * PACKET_SIZE, false, None) }?;
         let mut endpoint = Self {
             name: port.name()?,
             queue: Queue::new(port),
@@ -128,6 +130,7 @@ impl OfiEndpoint {
             job: bytemuck::pod_read_unaligned(&auth::derive(&options.secret, b"libfabric")[..8]),
             abilities,
             peers: Vec::new(),
+            device_memory: options.device_memory.clone(),
             buffers,
             free_buffers: (BUFFERS..2 * BUFFERS).collect(),
             unsent: VecDeque::new(),
@@ -152,6 +155,10 @@ impl OfiEndpoint {
         request.check(peer, self.peers.len())?;
         self.queue.port.region(request.data, request.size.0)?;
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn is_on_device(&self, request: &Request) -> bool {
+        self.device_memory.as_ref().is_some_and(|device| device.holds(request.data))
     }
 
     fn turn(&mut self) -> Result<()> {
@@ -265,8 +272,9 @@ impl Endpoint for OfiEndpoint {
 
     unsafe fn register(&mut self, data: NonNull<u8>, size: Bytes, owner: Keep) -> Result<()> {
         self.queue.port.hold(owner);
+        let device = self.device_memory.as_ref().filter(|device| device.holds(data));
         // SAFETY: the port holds the memory's owner.
-        unsafe { self.queue.port.register(data, size.0, true) }
+        unsafe { self.queue.port.register(data, size.0, true, device) }
     }
 
     unsafe fn send(&mut self, to: Rank, request: Request) -> Result<()> {
@@ -285,8 +293,10 @@ impl Endpoint for OfiEndpoint {
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {
-        if self.failure.is_none() {
-            self.failure = self.turn().err();
+        if self.failure.is_none()
+            && let Err(error) = self.turn()
+        {
+            self.failure = Some(error);
         }
         if !self.finished.is_empty() {
             // What finished before a failure is reported first: it may be all that the caller wanted.

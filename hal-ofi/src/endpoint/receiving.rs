@@ -67,6 +67,10 @@ impl OfiEndpoint {
     pub(super) fn deliver(&mut self, header: Header, data: &[u8], request: Request) {
         let (peer, size) = (Rank(header.from), Bytes(header.size as usize));
         let kept = size.min(request.size).0;
+        if header.kind == Header::MESSAGE && self.is_on_device(&request) {
+            self.failure.get_or_insert(broken_protocol(peer));
+            return;
+        }
         if header.kind == Header::MESSAGE {
             // SAFETY: both hold `kept` bytes, and the receive's memory is ours until it completes.
             unsafe { request.data.as_ptr().copy_from_nonoverlapping(data.as_ptr(), kept) };
@@ -87,8 +91,9 @@ impl OfiEndpoint {
             let (from, address) = (self.peers[peer.index()], header.address.wrapping_add(offset as u64));
             let verb =
                 if reads { Verb::Read { from, address, key: header.key } } else { Verb::Receive { tag } };
+            let data = request.data.map_addr(|start| start.saturating_add(offset));
             // SAFETY: the piece lies in the receive, which completes only after all of its pieces.
-            unsafe { self.queue.submit(Operation { verb, data: request.data.add(offset), size, purpose }) };
+            unsafe { self.queue.submit(Operation { verb, data, size, purpose }) };
         }
         if !reads {
             self.send_packet(

@@ -21,7 +21,7 @@ impl OfiEndpoint {
         let mut header =
             Header { kind: Header::MESSAGE, tag, number: *next, size: size.0 as u32, ..Header::default() };
         *next = next.wrapping_add(1);
-        if size.0 <= SHORT && !next.is_multiple_of(RUN_AHEAD) {
+        if size.0 <= SHORT && !next.is_multiple_of(RUN_AHEAD) && !self.is_on_device(&request) {
             self.send_packet(to, header, Some(request));
             return Ok(());
         }

@@ -150,3 +150,41 @@ fn a_completed_send_survives_the_senders_closing() {
         assert_eq!(sides[0].contents(receive), message(3, 1000));
     });
 }
+
+/// The `tcp` provider has no FI_HMEM, so host memory is declared to be a device's once the port is open.
+#[test]
+#[ignore = "needs libfabric; `cargo xtask test --backend=ofi` runs it"]
+fn device_memory_is_read_remotely_and_never_copied() {
+    let open = |rank| {
+        let mut options = EndpointOptions::new(Rank(rank), 3, [7; 32], Ipv4Addr::LOCALHOST.into());
+        let (port, memory) =
+            (OfiProvider::named("tcp").open_port("tcp", &options).unwrap(), Lent::new(MEMORY));
+        let start = weftline_hal_core::Address::of(memory.at(0).as_ptr());
+        options.device_memory = (rank < 2).then(|| DeviceMemory::new("host", 0, start, Bytes(MEMORY)));
+        let mut endpoint: Box<dyn Endpoint> = Box::new(OfiEndpoint::new(port, &options).unwrap());
+        // SAFETY: the owner is the memory itself.
+        unsafe { endpoint.register(memory.at(0), Bytes(MEMORY), memory.clone()) }.unwrap();
+        Side { endpoint, memory, used: 0, finished: Vec::new() }
+    };
+    let mut sides: Vec<Side> = (0..3).map(open).collect();
+    let addresses: Vec<_> = sides.iter().map(|side| side.endpoint.address()).collect();
+    sides.iter_mut().for_each(|side| side.endpoint.set_peers(&addresses).unwrap());
+    for size in [1, 100, LONG] {
+        sides[0].send(1, 5, &message(size, size));
+        let receive = sides[1].receive(Some(0), 5, size);
+        run(&mut sides, |sides| sides[1].completion(receive).is_some());
+        assert!(sides[1].contents(receive) == message(size, size), "{size}");
+    }
+
+    // A short message from host memory comes in a packet, which only the CPU could copy.
+    sides[2].send(1, 5, &message(0, 100));
+    sides[1].receive(Some(2), 5, 100);
+    let error = std::iter::repeat_with(|| {
+        sides[2].endpoint.poll(&mut Vec::new()).unwrap();
+        sides[1].endpoint.wait(Duration::from_millis(5));
+        sides[1].endpoint.poll(&mut Vec::new()).err()
+    });
+    assert!(error.take(20_000).flatten().next().unwrap().to_string().contains("broke the protocol"));
+    let refusal = OfiProvider::named("shm").device_memory("ofi:shm", "cuda").unwrap_err();
+    assert!(refusal.to_string().contains("no remote reads with FI_HMEM"), "{refusal}");
+}

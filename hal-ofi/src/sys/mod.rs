@@ -10,6 +10,7 @@ use libloading::os::unix::Library;
 use once_cell::sync::OnceCell;
 pub use types::*;
 use weftline_hal_core::net::keeping_signal_handlers;
+use weftline_hal_core::reaper::{self, Pass};
 use weftline_hal_core::{Error, ErrorKind, Result};
 
 const LIBRARY: &str = "libfabric.so.1";
@@ -35,6 +36,8 @@ impl Api {
     }
 
     fn load() -> Result<Self> {
+        reaper::guard_exit();
+        let _pass = pass()?;
         // SAFETY: loading runs the library's initialisers, which is what its users ask for.
         let library = unsafe { Library::new(LIBRARY) }.map_err(|cause| {
             Error::unsupported(format!("libfabric cannot be loaded: {cause}"))
@@ -75,6 +78,12 @@ impl Api {
             _ => "FI_LOG_LEVEL=warn makes the provider say more",
         })
     }
+}
+
+/// What every call that does a provider's work holds. The library tears its providers down when another
+/// thread ends the process, whoever is inside them.
+pub fn pass() -> Result<Pass> {
+    Pass::take().ok_or_else(|| Error::new(ErrorKind::PeerLost, "the process is exiting"))
 }
 
 /// One version of a symbol. The default version is the newest, whose structures may be larger.

@@ -35,6 +35,7 @@ constants! {
     FI_REMOTE_READ: u64 = 1 << 12;
     FI_COMPLETION: u64 = 1 << 24;
     FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
+    FI_HMEM: u64 = 1 << 47;
     FI_CONTEXT2: u64 = 1 << 52;
     FI_CONTEXT: u64 = 1 << 59;
     FI_ADDR_UNSPEC: u64 = u64::MAX;
@@ -43,6 +44,9 @@ constants! {
     FI_MR_ALLOCATED: c_int = 1 << 5;
     FI_MR_PROV_KEY: c_int = 1 << 6;
     FI_MR_ENDPOINT: c_int = 1 << 9;
+    FI_MR_HMEM: c_int = 1 << 10;
+    FI_HMEM_SYSTEM: c_int = 0;
+    FI_HMEM_CUDA: c_int = 1;
     FI_SOCKADDR: u32 = 1;
     FI_SOCKADDR_IN6: u32 = 3;
     FI_EP_RDM: c_int = 3;
@@ -94,6 +98,12 @@ structures! {
     fi_ops_mr {
         _size: usize,
         reg: unsafe extern "C" fn(Fid, *const u8, usize, u64, u64, u64, u64, *mut Fid, Any) -> c_int,
+        _regv: usize,
+        regattr: unsafe extern "C" fn(Fid, *const fi_mr_attr, u64, *mut Fid) -> c_int,
+    }
+    fi_mr_attr {
+        mr_iov: *const libc::iovec, iov_count: usize, access: u64, _offset: u64, requested_key: u64,
+        _unused: [usize; 3], iface: c_int, device: u64, _room_for_later_releases: [u64; 6],
     }
     fid_mr { fid: fid, mem_desc: Any, key: u64 }
 

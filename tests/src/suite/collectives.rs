@@ -17,6 +17,7 @@ tests! {
         nvls_is_right,
         large_calls_are_right,
         every_small_count_is_right,
+        the_commonest_calls_are_right,
         a_repeated_call_uses_its_own_buffers_and_factor,
         calls_over_the_network_are_right,
     ],
@@ -186,6 +187,43 @@ fn every_small_count_is_right(suite: &Suite) -> Outcome {
         }
     }
     world.verify(&cases);
+    Ok(())
+}
+
+/// Backends have special ways for sums of the usual floats in aligned buffers, which random cases seldom hit.
+fn the_commonest_calls_are_right(suite: &Suite) -> Outcome {
+    let forms = [
+        Form::AllReduce,
+        Form::ReduceScatter,
+        Form::AllGather,
+        Form::Broadcast,
+        Form::Reduce,
+        Form::Messages,
+    ];
+    for size in suite.sizes(2) {
+        let world = suite.setup(size).connect();
+        let (mut draw, mut cases) = (world.draw(suite), Vec::new());
+        for index in 0..suite.cases(240) {
+            let form = if index % 2 == 0 { Form::AllReduce } else { forms[index / 2 % forms.len()] };
+            let data_type = [DataType::F32, DataType::Bf16, DataType::F16][draw.rng.usize(..3)];
+            let operator = if draw.rng.bool() { Operator::Sum } else { Operator::Average };
+            let longest = 2 << if draw.rng.bool() { draw.rng.u8(..12) } else { draw.rng.u8(14..17) };
+            let count =
+                draw.rng.usize(longest / 2..longest).next_multiple_of([1, 64, 64][draw.rng.usize(..3)]);
+            let storage = [Storage::Ordinary, Storage::Window][draw.rng.usize(..2)];
+            let mut case = draw.case(form, data_type, operator, count).stored(storage);
+            case.manners.iter_mut().for_each(|manner| manner.skew = [0; 2]);
+            // One rank may be unable to take the special way, which its peers learn only from the handshake.
+            let odd = &mut case.manners[draw.rng.usize(..world.size())];
+            match draw.rng.u8(..8) {
+                0 => odd.skew[draw.rng.usize(..2)] = 1,
+                1 => odd.storage = Storage::Ordinary,
+                _ => {}
+            }
+            cases.push(case);
+        }
+        world.verify(&cases);
+    }
     Ok(())
 }
 

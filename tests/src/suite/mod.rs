@@ -14,6 +14,7 @@ mod memory;
 mod mismatches;
 mod numerics;
 mod nvidia;
+mod rdma;
 mod recovery;
 mod resources;
 mod surroundings;
@@ -42,6 +43,7 @@ pub fn all() -> Vec<Test> {
         levelzero::tests,
         cudarc::tests,
         memory::tests,
+        rdma::tests,
         resources::tests,
         bad_input::tests,
         mismatches::tests,

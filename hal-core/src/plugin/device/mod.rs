@@ -94,6 +94,9 @@ interface! {
         ref fn shared_host() -> () { Ok(this.memory().shared_host().map(drop)?) }
         ref fn shared_host_allocate(size: Bytes) -> Box<dyn Mapping> { this.memory().shared_host()?.allocate(size) }
 
+        ref fn rdma() -> usize { Ok(this.memory().rdma()?.ordinal()) }
+        ref fn rdma_flush() -> () { this.memory().rdma()?.flush() }
+
         ref fn multicast() -> () { Ok(this.memory().multicast().map(drop)?) }
         ref fn multicast_reduces(what: Json<(DataType, Operator)>) -> bool { Ok(this.memory().multicast()?.reduces(what.0.0, what.0.1)) }
         ref fn multicast_spans(link: Json<LinkKind>) -> bool { Ok(this.memory().multicast()?.spans(link.0)) }

@@ -3,8 +3,8 @@
 use crate::exec::{Batch, Binding, Executor, Limits, Mark, OwnedStream, Recorder, Recording, Session};
 use crate::links::{Link, LinkKind, Links};
 use crate::memory::{
-    Allocation, Fabric, Handle, Mapping, Memory, Multicast, Origin, Reservation, Shared, SharedHost, Staging,
-    Team, Vmm,
+    Allocation, Fabric, Handle, Mapping, Memory, Multicast, Origin, Rdma, Reservation, Shared, SharedHost,
+    Staging, Team, Vmm,
 };
 use crate::plugin::launch::{Callback, RawBinding, with_raw_jobs};
 use crate::plugin::memory::lend;
@@ -64,6 +64,10 @@ impl Memory for RemoteDevice {
 
     fn shared_host(&self) -> Capability<&dyn SharedHost> {
         Ok(self.0.shared_host().map(|()| self)?)
+    }
+
+    fn rdma(&self) -> Capability<&dyn Rdma> {
+        Ok(self.0.rdma().map(|_| self)?)
     }
 
     fn classify(&self, address: Address, size: Bytes) -> Result<Origin> {
@@ -153,6 +157,17 @@ impl Fabric for RemoteDevice {
 impl SharedHost for RemoteDevice {
     fn allocate(&self, size: Bytes) -> Result<Box<dyn Mapping>> {
         self.0.shared_host_allocate(size)
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Rdma for RemoteDevice {
+    fn ordinal(&self) -> usize {
+        or(self.0.rdma(), 0)
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.0.rdma_flush()
     }
 }
 

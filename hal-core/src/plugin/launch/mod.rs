@@ -70,6 +70,7 @@ struct Numbers {
     me: u16,
     switch: Option<Address>,
     queue_size: Bytes,
+    mirror: Option<Address>,
     timeout: Duration,
     origin: u64,
 }
@@ -79,9 +80,10 @@ impl Cross for RawBinding {
 
     fn export(self) -> BindingParts {
         let Binding { arenas, me, switch, status, wire, timeout, origin, keep } = self.0;
-        let queue_size = wire.as_ref().map_or(Bytes(0), |wire| wire.queue_size);
+        let (queue_size, mirror) =
+            wire.as_ref().map_or((Bytes(0), None), |wire| (wire.queue_size, wire.mirror));
         let (memory, pump) = wire.map(|wire| (wire.memory, wire.pump)).unzip();
-        let numbers = Json(Numbers { arenas, me: me.0, switch, queue_size, timeout, origin });
+        let numbers = Json(Numbers { arenas, me: me.0, switch, queue_size, mirror, timeout, origin });
         BindingParts(numbers.export(), status.export(), keep.export(), memory.export(), pump.export())
     }
 
@@ -97,8 +99,8 @@ impl Cross for RawBinding {
                 Option::<Arc<dyn Pump>>::import(pump),
             )
         };
-        let Numbers { arenas, me, switch, queue_size, timeout, origin } = numbers?.0;
-        let wire = memory?.zip(pump?).map(|(memory, pump)| Wire { memory, queue_size, pump });
+        let Numbers { arenas, me, switch, queue_size, mirror, timeout, origin } = numbers?.0;
+        let wire = memory?.zip(pump?).map(|(memory, pump)| Wire { memory, queue_size, mirror, pump });
         Ok(Self(Binding {
             arenas,
             me: Member(me),

@@ -48,7 +48,7 @@ fn sweep(suite: &Suite, job: Job, rank: usize, wanted: &[&str]) -> Outcome {
 
 fn a_member_of_a_switch_may_fail_at_any_call(suite: &Suite) -> Outcome {
     let wanted =
-        ["cuMemSetAccess", "cuMulticastAddDevice", "cuMulticastBindMem", "cuLaunchKernel", "nvmlInit_v2"];
+        ["cuMemSetAccess", "cuMulticastAddDevice", "cuMulticastBindMem", "cuLaunchKernelEx", "nvmlInit_v2"];
     sweep(suite, Job::new("h100_nvswitch", 1, 2, 1), 1, &wanted)
 }
 

@@ -68,6 +68,7 @@ fn describe(index: usize, device: Result<&dyn hal::Device, &Error>) -> Device {
         Finding::of("fd export", memory.vmm().and_then(|vmm| vmm.descriptors())),
         Finding::of("fabric handles", memory.fabric()),
         Finding::of("multicast", memory.multicast()),
+        Finding::of("RDMA to device memory", memory.rdma()),
         Finding::of("graphs", device.executor().recorder()),
     ];
     let finding = Finding { name: info.name.clone(), usable: true, reason: None };

@@ -1,0 +1,122 @@
+//! Tries an endpoint: each rank passes known bytes to the next, through each kind of registered memory.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use weftline_hal_core::net::{Endpoint, Request};
+use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
+
+use crate::engine::{Engine, Line};
+use crate::geometry::TRIAL_TAG;
+use crate::hub::Hub;
+
+/// A provider that cannot carry the trial messages in this time is passed over.
+const TRIAL_TIME: Duration = Duration::from_secs(20);
+/// Providers move short and long messages in different ways, so one of each is tried.
+const TRIAL_SIZES: [usize; 2] = [8, 96 << 10];
+const TRIAL_TOTAL: usize = TRIAL_SIZES[0] + TRIAL_SIZES[1];
+const _: () = assert!(2 * TRIAL_TOTAL <= Engine::SPARE.0);
+
+/// The verdict of all ranks on a line whose memory has `size`.
+pub(super) fn run(hub: &Hub, line: &mut Line, size: Bytes, name: &str) -> Result<Result<()>> {
+    let (spare, memory) = (Bytes(size.0 - Engine::SPARE.0), hub.device.memory());
+    let (endpoint, in_host) = (&mut *line.endpoint, Address::of(line.staging.host().as_ptr()) + spare);
+    // SAFETY: the spare room is the end of the staging, and of the mirror. `pass` calls these while no
+    // request is using it.
+    let outcome = unsafe {
+        let write = |data: &[u8]| {
+            in_host.pointer::<u8>().copy_from_nonoverlapping(data.as_ptr(), data.len());
+            Ok(())
+        };
+        let read = |data: &mut [u8]| {
+            in_host.pointer::<u8>().copy_to_nonoverlapping(data.as_mut_ptr(), data.len());
+            Ok(())
+        };
+        pass(hub, endpoint, in_host, write, read).and_then(|()| {
+            let Some(room) = line.mirror.as_ref().map(|mirror| mirror.address() + spare) else {
+                return Ok(());
+            };
+            let read = |data: &mut [u8]| memory.rdma()?.flush().and_then(|()| memory.read(room, data));
+            pass(hub, endpoint, room, |data| memory.write(room, data), read)
+        })
+    };
+    vote_while_polling(hub, endpoint, name, outcome)
+}
+
+/// A provider with no thread of its own may owe a neighbour the end of its trial, so it is kept going.
+fn vote_while_polling(
+    hub: &Hub,
+    endpoint: &mut dyn Endpoint,
+    name: &str,
+    outcome: Result<()>,
+) -> Result<Result<()>> {
+    let has_voted = AtomicBool::new(outcome.is_err());
+    std::thread::scope(|scope| {
+        let poll = || {
+            while !has_voted.load(Ordering::Relaxed) && endpoint.poll(&mut Vec::new()).is_ok() {
+                std::thread::park_timeout(Duration::from_millis(2));
+            }
+        };
+        let poller = std::thread::Builder::new().spawn_scoped(scope, poll);
+        let poller = poller.map_err(|cause| Error::system("starting a thread", cause))?;
+        let verdict = hub.vote(&format!("trying the {name} provider"), outcome);
+        has_voted.store(true, Ordering::Relaxed);
+        poller.thread().unpark();
+        verdict
+    })
+}
+
+/// Passes bytes that depend on the rank to the next rank, through the registered `room`, which `write`
+/// and `read` copy to and from.
+fn pass(
+    hub: &Hub,
+    endpoint: &mut dyn Endpoint,
+    room: Address,
+    write: impl FnOnce(&[u8]) -> Result<()>,
+    read: impl FnOnce(&mut [u8]) -> Result<()>,
+) -> Result<()> {
+    const SENT: u64 = 0;
+    const RECEIVED: u64 = 1;
+    let (me, size) = (hub.rank.0, hub.control.peers().len() as u32);
+    let (next, previous) = (Rank((me + 1) % size), Rank((me + size - 1) % size));
+    let pattern = |rank: Rank| (0..TRIAL_TOTAL).map(move |at| ((at + 7 * rank.index()) % 251 + 1) as u8);
+    let mut contents: Vec<u8> = pattern(hub.rank).chain([0; TRIAL_TOTAL]).collect();
+    write(&contents)?;
+    let room = NonNull::new(room.pointer::<u8>()).ok_or_else(|| Error::invalid("the memory is at null"))?;
+    // SAFETY: the room holds both directions' messages. Only the endpoint touches them until all
+    // requests have completed, or it is dropped.
+    unsafe {
+        for (start, size) in [0, TRIAL_SIZES[0]].into_iter().zip(TRIAL_SIZES) {
+            let request = |at, token| Request {
+                tag: TRIAL_TAG,
+                data: room.map_addr(|start| start.saturating_add(at)),
+                size: Bytes(size),
+                token,
+            };
+            endpoint.receive(Some(previous), request(TRIAL_TOTAL + start, RECEIVED))?;
+            endpoint.send(next, request(start, SENT))?;
+        }
+    }
+    let (start, mut finished) = (Instant::now(), Vec::new());
+    loop {
+        endpoint.poll(&mut finished)?;
+        hub.check()?;
+        if finished.len() == 2 * TRIAL_SIZES.len() {
+            break;
+        }
+        if start.elapsed() > TRIAL_TIME.min(hub.timeout / 2) {
+            let received = finished.iter().filter(|done| done.token == RECEIVED).count();
+            let peer = if received == TRIAL_SIZES.len() { next } else { previous };
+            let message = format!("no trial message got through to or from {}", hub.control.describe(peer));
+            return Err(Error::new(ErrorKind::Network, message).with_peer(peer));
+        }
+        endpoint.wait(Duration::from_millis(5));
+    }
+    read(&mut contents)?;
+    if !contents[TRIAL_TOTAL..].iter().copied().eq(pattern(previous)) {
+        let message = format!("the trial message from {previous} was corrupted");
+        return Err(Error::new(ErrorKind::Network, message).with_peer(previous));
+    }
+    Ok(())
+}

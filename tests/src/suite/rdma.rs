@@ -1,0 +1,197 @@
+//! Network traffic from and into device memory. The NIC is a stand-in: TCP, with the backend's own copies
+//! to and from a twin in host memory.
+
+use std::collections::HashMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use weftline::hal::exec::Keep;
+use weftline::hal::memory::Staging;
+use weftline::hal::net::{Completion, DeviceMemory, Endpoint, EndpointOptions, Provider, Request};
+use weftline::hal::{Capability, Device};
+use weftline::{Address, Bytes, Communicator, ErrorKind, Features, Operation, Operator, Rank, Result};
+use weftline_collectives::{Config, Membership};
+use weftline_hal_host::TcpProvider;
+
+use super::{KIB, MIB, assert_error};
+use crate::harness::{Outcome, Suite, tests};
+use crate::model::Form;
+use crate::world::{World, meet};
+
+tests! {
+    Threads: [
+        long_chunks_cross_in_device_memory,
+        one_nic_that_corrupts_it_makes_all_ranks_use_host_memory,
+        it_can_be_turned_off,
+        ranks_that_disagree_on_a_count_are_told,
+    ],
+}
+
+struct Nic {
+    device: Arc<dyn Device>,
+    corrupts: bool,
+    /// The bytes received into device memory.
+    delivered: Arc<AtomicUsize>,
+}
+
+impl Provider for Nic {
+    fn name(&self) -> &str {
+        "nic"
+    }
+
+    fn device_memory(&self, _: &str, _: &str) -> Capability {
+        Ok(())
+    }
+
+    fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {
+        let tcp = TcpProvider.open(options)?;
+        let Some(range) = options.device_memory.clone() else { return Ok(tcp) };
+        let twin = self.device.memory().staging(range.size)?.into();
+        let nic =
+            Self { device: self.device.clone(), corrupts: self.corrupts, delivered: self.delivered.clone() };
+        Ok(Box::new(Copier { tcp, nic, range, twin, receives: HashMap::new() }))
+    }
+}
+
+struct Copier {
+    tcp: Box<dyn Endpoint>,
+    nic: Nic,
+    range: DeviceMemory,
+    twin: Arc<dyn Staging>,
+    /// Those into device memory, by token, in the order made.
+    receives: HashMap<u64, Vec<Request>>,
+}
+
+impl Copier {
+    fn in_twin(&self, data: NonNull<u8>) -> NonNull<u8> {
+        // SAFETY: the twin is as long as the range.
+        unsafe { self.twin.host().add(data.addr().get() - self.range.address.0 as usize) }
+    }
+}
+
+impl Endpoint for Copier {
+    fn address(&self) -> Vec<u8> {
+        self.tcp.address()
+    }
+
+    fn set_peers(&mut self, addresses: &[Vec<u8>]) -> Result<()> {
+        self.tcp.set_peers(addresses)
+    }
+
+    unsafe fn register(&mut self, data: NonNull<u8>, size: Bytes, owner: Keep) -> Result<()> {
+        // SAFETY: the caller's promise, and the twin outlives the endpoint.
+        unsafe {
+            match self.range.holds(data) {
+                true => self.tcp.register(self.twin.host(), size, Arc::new(self.twin.clone())),
+                false => self.tcp.register(data, size, owner),
+            }
+        }
+    }
+
+    unsafe fn send(&mut self, to: Rank, mut request: Request) -> Result<()> {
+        // SAFETY: the caller lends the memory, and with it that part of the twin.
+        unsafe {
+            if self.range.holds(request.data) {
+                let source = Address::of(request.data.as_ptr());
+                request.data = self.in_twin(request.data);
+                let copy = std::slice::from_raw_parts_mut(request.data.as_ptr(), request.size.0);
+                self.nic.device.memory().read(source, copy)?;
+                copy[0] ^= u8::from(self.nic.corrupts);
+            }
+            self.tcp.send(to, request)
+        }
+    }
+
+    unsafe fn receive(&mut self, from: Option<Rank>, mut request: Request) -> Result<()> {
+        if self.range.holds(request.data) {
+            self.receives.entry(request.token).or_default().push(request);
+            request.data = self.in_twin(request.data);
+        }
+        // SAFETY: as for a send.
+        unsafe { self.tcp.receive(from, request) }
+    }
+
+    fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {
+        let known = finished.len();
+        self.tcp.poll(finished)?;
+        for done in &finished[known..] {
+            let waiting = self.receives.get_mut(&done.token).filter(|waiting| !waiting.is_empty());
+            let Some(Request { data, size, .. }) = waiting.map(|waiting| waiting.remove(0)) else { continue };
+            // SAFETY: the receive has completed, and its memory is ours until this returns.
+            unsafe {
+                let copy = std::slice::from_raw_parts(self.in_twin(data).as_ptr(), size.0);
+                self.nic.device.memory().write(Address::of(data.as_ptr()), copy)?;
+            }
+            self.nic.delivered.fetch_add(size.0, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, limit: Duration) {
+        self.tcp.wait(limit);
+    }
+}
+
+/// Three ranks with no links, and the count of what reaches their device memory after set-up.
+fn connect(suite: &Suite, corrupter: Option<usize>, disabled: Features) -> (World, Arc<AtomicUsize>) {
+    let delivered = Arc::new(AtomicUsize::new(0));
+    let communicators = meet(3, |id, rank| {
+        let (device, corrupts) = (suite.device(rank), corrupter == Some(rank));
+        let mut config = Config::new(device.clone());
+        config.providers = vec![Arc::new(Nic { device, corrupts, delivered: delivered.clone() })];
+        config.disabled = disabled | Features::P2P | Features::SHM;
+        let mut membership = Membership::with_id(id, Rank(rank as u32), 3);
+        membership.timeout = suite.options.timeout();
+        Communicator::connect(membership, config).unwrap()
+    });
+    delivered.store(0, Ordering::Relaxed);
+    (World::new(communicators, None, false), delivered)
+}
+
+/// Verifies short and long calls, and says how much they moved into device memory.
+fn verify(suite: &Suite, corrupter: Option<usize>, disabled: Features) -> usize {
+    let (world, delivered) = connect(suite, corrupter, disabled);
+    let mut draw = world.draw(suite);
+    let mut cases = draw.several(&Form::ALL, Form::ALL.len(), 0..=64 * KIB);
+    cases.extend(draw.several(&Form::ALL, Form::ALL.len(), MIB..=2 * MIB));
+    world.verify(&cases);
+    delivered.load(Ordering::Relaxed)
+}
+
+fn long_chunks_cross_in_device_memory(suite: &Suite) -> Outcome {
+    suite.device(0).memory().rdma()?;
+    assert!(verify(suite, None, Features::NONE) > 4 * MIB);
+    Ok(())
+}
+
+fn one_nic_that_corrupts_it_makes_all_ranks_use_host_memory(suite: &Suite) -> Outcome {
+    suite.device(0).memory().rdma()?;
+    assert_eq!(verify(suite, Some(1), Features::NONE), 0);
+    Ok(())
+}
+
+fn it_can_be_turned_off(suite: &Suite) -> Outcome {
+    suite.device(0).memory().rdma()?;
+    assert_eq!(verify(suite, None, Features::RDMA), 0);
+    Ok(())
+}
+
+fn ranks_that_disagree_on_a_count_are_told(suite: &Suite) -> Outcome {
+    suite.device(0).memory().rdma()?;
+    // The odd rank's chunks are too short for the mirror, or just shorter.
+    for odd in [16, MIB / 2] {
+        let (world, _) = connect(suite, None, Features::NONE);
+        let buffers = world
+            .per_rank(|player| player.allocate::<f32>(if player.number() == 1 { odd } else { MIB }).unwrap());
+        world.each(|player| {
+            let outcome = player.call(Operation::all_reduce(
+                weftline::Buffers::in_place(&mut *buffers.of(player)),
+                Operator::Sum,
+            ));
+            assert_error(outcome, ErrorKind::Mismatch, &[&odd.to_string()]);
+        });
+    }
+    Ok(())
+}
