@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
         figures[1] += output[i] != sum;
     }
     MPI_Allreduce(MPI_IN_PLACE, figures, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-    if (rank == 0) printf("ranks %d bytes %zu mpi_us %.3f wrong %.0f\n", ranks, 4 * (size_t)count, figures[0] / ranks * 1e6, figures[1]);
+    if (rank == 0) printf("{\"ranks\":%d,\"results\":[{\"time_us\":%.4f,\"wrong\":%.0f}]}\n", ranks, figures[0] / ranks * 1e6, figures[1]);
     MPI_Finalize();
     return figures[1] != 0;
 }

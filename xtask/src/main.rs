@@ -10,6 +10,7 @@ mod kernels;
 mod levelzero;
 mod new_backend;
 mod outside;
+mod peers;
 mod shell;
 mod spirv;
 mod stand_in;
@@ -30,6 +31,8 @@ enum Task {
     NewBackend(new_backend::Arguments),
     /// Compare the public API with its committed listing
     Api(api::Arguments),
+    /// Time Weftline beside NCCL and the MPIs, and write the results into the documents
+    Peers(peers::Arguments),
     /// Fuzz the parsers
     Fuzz(fuzz::Arguments),
     /// Build the command and libnccl, and lay them out with the header
@@ -59,6 +62,7 @@ fn main() -> anyhow::Result<()> {
         Task::Outside(arguments) => outside::main(&arguments),
         Task::NewBackend(arguments) => new_backend::main(&arguments),
         Task::Api(arguments) => api::main(&arguments),
+        Task::Peers(arguments) => peers::main(&arguments),
         Task::Fuzz(arguments) => fuzz::main(&arguments),
         Task::Dist(arguments) => dist::main(&arguments),
         Task::Kernels { check: true, .. } => kernels::check(),

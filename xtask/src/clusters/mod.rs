@@ -3,12 +3,12 @@
 //! Every job runs on [test hosts](hosts), since these libraries listen on whatever interface they find.
 
 pub mod chaos;
-mod hosts;
-mod job;
+pub mod hosts;
+pub mod job;
 mod mpi;
 mod ofi;
 mod tcp;
-mod tools;
+pub mod tools;
 
 use std::path::PathBuf;
 use std::time::Instant;

@@ -35,7 +35,7 @@ pub fn file(kind: &str, name: &str, package: &str) -> Result<PathBuf> {
 }
 
 /// The prefix of a wheel from PyPI.
-fn wheel(name: &str, version: &str) -> Result<PathBuf> {
+pub fn wheel(name: &str, version: &str) -> Result<PathBuf> {
     let (prefix, wanted) =
         (shell::root().join(".tools").join(format!("{name}-{version}")), format!("{name}=={version}"));
     let receipt = prefix.join("weftline-packages");

@@ -1,0 +1,211 @@
+//! Timings as they are taken, and the comparisons that follow from them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+pub const WEFTLINE: &str = "Weftline";
+const FLOOR: &str = "floor";
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    Cpu,
+    Gpu,
+}
+
+impl Device {
+    pub fn name(self) -> &'static str {
+        if self == Self::Cpu { "cpu" } else { "gpu" }
+    }
+}
+
+/// What is timed.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Case {
+    pub suite: String,
+    pub op: String,
+    #[serde(rename = "type")]
+    pub data_type: String,
+    pub ranks: u32,
+    pub bytes: u64,
+}
+
+#[derive(Deserialize)]
+pub struct Sample {
+    #[serde(flatten)]
+    pub case: Case,
+    /// A library, and after a slash its settings if it is tried with several.
+    pub entrant: String,
+    pub time_us: f64,
+    pub blocks: u32,
+    pub wrong: u64,
+}
+
+/// One run's timings.
+#[derive(Deserialize)]
+pub struct Record {
+    pub device: Device,
+    pub machine: String,
+    #[serde(skip)]
+    pub samples: Vec<Sample>,
+}
+
+/// The median of an entrant's samples.
+#[derive(Clone, Serialize)]
+pub struct Timing {
+    pub time_us: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Cell {
+    #[serde(flatten)]
+    pub case: Case,
+    pub weftline: Timing,
+    /// Each at its fastest settings.
+    pub peers: BTreeMap<String, Timing>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor_us: Option<f64>,
+    /// The fastest peer's time over Weftline's.
+    pub ratio: f64,
+}
+
+pub struct Results {
+    pub device: Device,
+    pub machine: String,
+    pub cells: Vec<Cell>,
+}
+
+impl Record {
+    /// Reads lines of JSON: the record's own fields, and then the samples.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+        let (first, number) = lines.next().context("it is empty")?;
+        let mut record: Self =
+            serde_json::from_str(first).with_context(|| format!("line {number} names no machine"))?;
+        for (line, number) in lines {
+            record
+                .samples
+                .push(serde_json::from_str(line).with_context(|| format!("line {number} is not a timing"))?);
+        }
+        Ok(record)
+    }
+
+    pub fn results(self) -> Result<Results> {
+        let mut cases = BTreeMap::<Case, BTreeMap<String, Vec<(f64, u32)>>>::new();
+        for Sample { case, entrant, time_us, blocks, wrong } in self.samples {
+            ensure!(
+                wrong == 0 && time_us > 0.0,
+                "{entrant} took {time_us} µs, with {wrong} wrong elements, in {case}"
+            );
+            cases.entry(case).or_default().entry(entrant).or_default().push((time_us, blocks));
+        }
+        let cells =
+            cases.into_iter().map(|(case, entrants)| Cell::new(case, entrants)).collect::<Result<_>>()?;
+        Ok(Results { device: self.device, machine: self.machine, cells })
+    }
+}
+
+impl std::fmt::Display for Case {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { suite, op, data_type, ranks, bytes } = self;
+        write!(f, "{op} of {bytes} bytes of {data_type} on {ranks} ranks ({suite})")
+    }
+}
+
+impl Cell {
+    fn new(case: Case, entrants: BTreeMap<String, Vec<(f64, u32)>>) -> Result<Self> {
+        let mut peers = BTreeMap::<String, Timing>::new();
+        for (entrant, mut samples) in entrants {
+            samples.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let (lower, upper) = (samples[(samples.len() - 1) / 2], samples[samples.len() / 2]);
+            let (library, settings) =
+                entrant.split_once('/').map_or((&*entrant, None), |(a, b)| (a, Some(b.into())));
+            let timing = Timing {
+                time_us: rounded(lower.0.midpoint(upper.0)),
+                blocks: Some(lower.1).filter(|&blocks| blocks > 0),
+                settings,
+            };
+            if peers.get(library).is_none_or(|best| timing.time_us < best.time_us) {
+                peers.insert(library.into(), timing);
+            }
+        }
+        let weftline = peers.remove(WEFTLINE).with_context(|| format!("Weftline has no time for {case}"))?;
+        let floor_us = peers.remove(FLOOR).map(|floor| floor.time_us);
+        let best = peers.values().map(|peer| peer.time_us).reduce(f64::min);
+        let ratio =
+            rounded(best.with_context(|| format!("no peer has a time for {case}"))? / weftline.time_us);
+        Ok(Self { case, weftline, peers, floor_us, ratio })
+    }
+}
+
+impl Results {
+    /// A line for each cell, so that changes are easy to follow.
+    pub fn to_json(&self) -> Result<String> {
+        let cells = self.cells.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+        Ok(format!(
+            "{{\"machine\":{},\"cells\":[\n{}\n]}}\n",
+            serde_json::to_string(&self.machine)?,
+            cells.join(",\n")
+        ))
+    }
+}
+
+fn rounded(number: f64) -> f64 {
+    (number * 1e3).round() / 1e3
+}
+
+pub fn geometric_mean(numbers: impl IntoIterator<Item = f64>) -> f64 {
+    let (count, sum) =
+        numbers.into_iter().fold((0.0, 0.0), |(count, sum), number| (count + 1.0, sum + number.ln()));
+    (sum / count).exp()
+}
+
+pub fn size_name(bytes: u64) -> String {
+    let (shift, unit) =
+        [(20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((0, "B"));
+    format!("{} {unit}", bytes as f64 / f64::from(1 << shift))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn results(samples: &[(&str, f64, u64)]) -> Result<Results> {
+        let line = |(entrant, time, wrong): &(&str, f64, u64)| {
+            format!(
+                r#"{{"suite":"s","op":"o","type":"f32","ranks":2,"bytes":8,"entrant":"{entrant}","time_us":{time},"blocks":1,"wrong":{wrong}}}"#
+            )
+        };
+        let lines: Vec<_> = samples.iter().map(line).collect();
+        Record::parse(&format!("{{\"device\":\"gpu\",\"machine\":\"m\"}}\r\n\n{}", lines.join("\n")))?
+            .results()
+    }
+
+    #[test]
+    fn weftlines_median_meets_the_best_settings_of_the_best_peer() {
+        let samples = [(WEFTLINE, 1.0, 0), (WEFTLINE, 9.0, 0), (WEFTLINE, 2.0, 0), (FLOOR, 0.5, 0)];
+        let peers = [("A/x", 8.0, 0), ("A/y", 4.0, 0), ("A/y", 6.0, 0), ("B", 7.0, 0)];
+        let cell = results(&[samples, peers].concat()).unwrap().cells.remove(0);
+        assert_eq!(
+            (cell.ratio, cell.floor_us, cell.peers["A"].settings.as_deref()),
+            (2.5, Some(0.5), Some("y"))
+        );
+    }
+
+    #[test]
+    fn a_wrong_result_or_a_missing_side_is_not_published() {
+        for (samples, cause) in [
+            (&[(WEFTLINE, 1.0, 0), ("A", 1.0, 3)][..], "3 wrong elements"),
+            (&[(WEFTLINE, 1.0, 0), (FLOOR, 1.0, 0)], "no peer"),
+            (&[("A", 1.0, 0)], "Weftline has no time"),
+        ] {
+            assert!(results(samples).err().unwrap().to_string().contains(cause), "{cause}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Times Weftline beside its peers, and publishes the ratios.
+
+mod cells;
+mod cpu;
+mod gpu;
+mod page;
+mod plot;
+mod targets;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use self::cells::Record;
+use crate::shell;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What to measure [default: the CPU, and the GPU if there is one]
+    #[command(subcommand)]
+    part: Option<Part>,
+}
+
+#[derive(clap::Subcommand)]
+enum Part {
+    /// Measure beside Open MPI, MPICH and Intel MPI. It needs root, for a network namespace
+    Cpu,
+    /// Measure beside NCCL, with all ranks on one GPU
+    Gpu {
+        /// Run nothing, and write the programs to this folder for a machine that has no cargo
+        #[arg(long, value_name = "FOLDER")]
+        bundle: Option<PathBuf>,
+    },
+    /// Publish what a bundle's `run` has printed
+    Publish { file: PathBuf },
+}
+
+pub fn main(Arguments { part }: &Arguments) -> Result<()> {
+    match part {
+        Some(Part::Cpu) => publish(cpu::measure()?),
+        Some(Part::Gpu { bundle: Some(folder) }) => gpu::bundle(folder),
+        Some(Part::Gpu { bundle: None }) => publish(gpu::measure()?),
+        Some(Part::Publish { file }) => {
+            let read = std::fs::read_to_string(file).map_err(Into::into);
+            publish(
+                read.and_then(|text| Record::parse(&text))
+                    .with_context(|| format!("reading {}", file.display()))?,
+            )
+        }
+        None => {
+            publish(cpu::measure()?)?;
+            if Path::new("/dev/nvidiactl").exists() {
+                return publish(gpu::measure()?);
+            }
+            println!("NCCL is skipped, because this machine has no NVIDIA GPU.");
+            Ok(())
+        }
+    }
+}
+
+/// Writes the record's JSON and plot, and its part of the page.
+fn publish(record: Record) -> Result<()> {
+    let (results, docs) = (record.results()?, shell::root().join("docs"));
+    let (folder, page) = (docs.join("performance"), docs.join("performance.md"));
+    let (name, tables) = (results.device.name(), page::tables(&results)?);
+    let text = page::replace(&std::fs::read_to_string(&page)?, name, &tables)?;
+    std::fs::create_dir_all(&folder)?;
+    plot::draw(&results, &folder.join(name).with_extension("svg"))?;
+    std::fs::write(folder.join(name).with_extension("json"), results.to_json()?)?;
+    std::fs::write(page, text)?;
+    println!("{tables}");
+    Ok(())
+}
