@@ -2,6 +2,7 @@
 //! `kernels-cuda` are the other side, and document the records.
 
 use bytemuck::{Pod, Zeroable};
+use weftline_hal_core::Operator;
 use weftline_hal_core::exec::image::{BatchRecord, JobRecord};
 use weftline_hal_core::exec::{Binding, Job};
 use weftline_hal_core::plan::{Place, Transfer};
@@ -165,7 +166,8 @@ impl Resolver<'_> {
                 _ => return None,
             }
         }
-        relay.order |= u8::from(*finishes) << 7;
+        // Finishing a sum takes no arithmetic, and a lone source must keep the bits of its NaNs.
+        relay.order |= u8::from(*finishes && call.signature.operator == Operator::Average) << 7;
         Some(relay)
     }
 }

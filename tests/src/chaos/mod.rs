@@ -87,6 +87,10 @@ pub fn main() -> ExitCode {
                 println!("FAILED {round:?}: {complaint}");
             }
         }
+        let ended: u64 = tallies.values().map(|tally| tally.rounds).sum();
+        if ended.is_multiple_of(options.rounds.div_ceil(10)) {
+            eprintln!("{ended} of {} rounds have ended", options.rounds);
+        }
     };
     std::thread::scope(|scope| {
         (0..options.jobs).for_each(|_| drop(scope.spawn(|| std::iter::from_fn(next).for_each(play))))

@@ -194,13 +194,14 @@ fn every_small_count_is_right(suite: &Suite) -> Outcome {
 fn the_commonest_calls_are_right(suite: &Suite) -> Outcome {
     let forms = [
         Form::AllReduce,
+        Form::ReduceScatterUneven,
         Form::ReduceScatter,
         Form::AllGather,
         Form::Broadcast,
         Form::Reduce,
         Form::Messages,
     ];
-    for size in suite.sizes(2) {
+    for size in suite.sizes(1) {
         let world = suite.setup(size).connect();
         let (mut draw, mut cases) = (world.draw(suite), Vec::new());
         for index in 0..suite.cases(240) {
