@@ -65,9 +65,8 @@ fn publish(record: Record) -> Result<()> {
     let (name, tables) = (results.device.name(), page::tables(&results)?);
     let text = page::replace(&std::fs::read_to_string(&page)?, name, &tables)?;
     std::fs::create_dir_all(&folder)?;
-    plot::draw(&results, &folder.join(name).with_extension("svg"))?;
     std::fs::write(folder.join(name).with_extension("json"), results.to_json()?)?;
     std::fs::write(page, text)?;
     println!("{tables}");
-    Ok(())
+    plot::draw(&results, &folder.join(name).with_extension("svg"))
 }

@@ -43,7 +43,7 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, title: &str, cells: &[&Cell]
             sizes().min().unwrap_or(1) - 1..sizes().max().unwrap_or(0) + 2,
             times.log_scale(),
         )?;
-    (chart.configure_mesh().max_light_lines(0).x_labels(6).y_desc("µs"))
+    (chart.configure_mesh().light_line_style(TRANSPARENT).max_light_lines(1).x_labels(6).y_desc("µs"))
         .x_label_formatter(&|shift| size_name(1 << shift))
         .y_label_formatter(&|time| time.to_string())
         .draw()?;
