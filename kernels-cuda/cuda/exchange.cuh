@@ -59,5 +59,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run_exchange(const Exch
         store_word(call.job.output, at, end, word);
     }
     if (greets && !brief.await_greeting(member, member)) return;
+    // The headers come before the data, and show that the peers are running.
+    if (member < 32) {
+        __syncwarp();
+        admit_next_launch();
+    }
     brief.close();
 }

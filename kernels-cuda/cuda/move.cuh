@@ -221,11 +221,18 @@ INLINE bool resolve(Step step, const u64* items, Chunk chunk, u32 set) {
 // Runs a resolved step. False if this thread gave up a wait.
 INLINE bool run_transfers(Step step, const u64* items, u32 set, bool step_is_wide) {
     // Tiles are dealt to the warps in turn across all transfers, so that short transfers run side by side.
-    u32 my_tile = threadIdx.x / 32;
+    u32 my_tile = threadIdx.x / 32, last_tiles = 0;
 #pragma unroll 1
     for (u32 i = 0; i < step.count(); i++) {
         Transfer transfer = transfers[set][i];
         u32 type = bits<8, 8>(piece.job.signature[0]), op = bits<16, 8>(piece.job.signature[0]);
+        // A step's transfers are mostly alike, and a warp has tiles in few of them. Only the switch and a factor
+        // make tiles depend on more than this word.
+        if (!has_switch(step) && i != 0 && op != PREMULSUM && (transfer.word ^ transfers[set][i - 1].word) >> 10 == 0 && my_tile >= last_tiles) {
+            my_tile -= last_tiles;
+            continue;
+        }
+        last_tiles = 0;
         Work work{set, transfer.first_place(), transfer.sources(), transfer.targets()};
         Fold fold = fold_of(type, op, transfer.finishes(), piece.job.ranks);
         bool copies = work.sources == 1 && fold.divisor == 0 && !(op == PREMULSUM && work.source(0) & IS_SCALED);
@@ -244,7 +251,9 @@ INLINE bool run_transfers(Step step, const u64* items, u32 set, bool step_is_wid
             u32 shift = wide ? 9 + wide_depth : 8 + (copies ? LOG2<NARROW_COPY_DEPTH> : LOG2<FOLD_DEPTH>);
             work.start = done + (my_tile << shift);
             if (work.start < work.end && !run_tiles(wide, copies, adds, type, work, fold, items + step.count())) return false;
-            my_tile = (my_tile - ((work.end - done + (1 << shift) - 1) >> shift)) % WARPS;
+            u32 tiles = (work.end - done + (1 << shift) - 1) >> shift;
+            my_tile = (my_tile - tiles) % WARPS;
+            last_tiles += tiles;
             done = work.end;
         }
     }

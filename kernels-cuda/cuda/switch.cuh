@@ -5,8 +5,6 @@
 #pragma once
 #include "work.cuh"
 
-INLINE bool has_switch(Step step) { return bits<6, 1>(step.word); }
-
 // The switch has vectors only of these types. The others go 8 bytes at a time, which keeps a warp's accesses dense.
 INLINE bool has_switched_pairs(u32 type) { return type == F32 || type == F16 || type == BF16; }
 

@@ -12,6 +12,8 @@ constexpr u64 IS_SCALED = 1ull << 62;
 constexpr u64 PASSES_THROUGH = 1ull << 61;
 constexpr u64 IS_SWITCHED = 1ull << 60;
 
+INLINE bool has_switch(Step step) { return HAS_SWITCH && bits<6, 1>(step.word); }
+
 // Two sets, so that one barrier per step is enough: a step fills the set that the last did not read.
 __shared__ u64 addresses[2][MAX_PLACES];
 __shared__ Transfer transfers[2][MAX_PLACES / 2];

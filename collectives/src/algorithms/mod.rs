@@ -43,6 +43,11 @@ impl Request {
     pub fn is_ragged(&self) -> bool {
         self.uneven && self.collective == Collective::AllToAll
     }
+
+    /// Whether one-shot and two-shot plans of this are [duplex](Outline::duplex).
+    fn is_duplex(&self, survey: &Survey) -> bool {
+        survey.is_one_host && !self.packets && !self.collective.is_rooted() && !self.is_ragged()
+    }
 }
 
 /// What is known of all ranks' plans before any is written. It is the same on every rank.
@@ -56,6 +61,9 @@ pub(crate) struct Outline {
     pub sequential: bool,
     /// The most inboxes on one rank.
     pub inboxes: u32,
+    /// Whether two ranks share their inboxes for each other, as one ring of twice the slots. Each then
+    /// writes what it has last read, which its cache still owns. Every pipe must have a reverse in its stage.
+    pub duplex: bool,
     /// The most ends of network pipes on one rank: between two stages if sequential, else in all.
     pub wires: u32,
     /// The most chunks that a rank takes in at one stage.
@@ -66,7 +74,17 @@ pub(crate) struct Outline {
 impl Outline {
     /// One part that takes one hop, through one inbox or wire.
     pub fn hop(load: Load) -> Self {
-        Self { parts: 1, lanes: 1, stages: 2, sequential: false, inboxes: 1, wires: 1, breadth: 1, load }
+        Self {
+            parts: 1,
+            lanes: 1,
+            stages: 2,
+            sequential: false,
+            inboxes: 1,
+            duplex: false,
+            wires: 1,
+            breadth: 1,
+            load,
+        }
     }
 }
 

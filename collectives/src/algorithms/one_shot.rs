@@ -63,6 +63,7 @@ impl Arrange for OneShot {
             stages: waves + 1,
             sequential: waves > 1 || request.is_ragged(),
             inboxes: if one_writer { 1 } else { copies * linked },
+            duplex: request.is_duplex(survey),
             wires: peers_at_once * if collective.is_rooted() { 1 } else { 2 },
             breadth: if collective == Broadcast {
                 1

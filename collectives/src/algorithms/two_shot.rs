@@ -49,6 +49,7 @@ impl Arrange for TwoShot {
             stages: 3,
             sequential: false,
             inboxes,
+            duplex: request.is_duplex(survey),
             wires,
             breadth: size,
             load,

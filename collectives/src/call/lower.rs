@@ -30,6 +30,8 @@ pub(crate) struct Workbench {
     loops: [Vec<(DataType, Side)>; 2],
     /// The form of the last launch, if that was one job which serves any buffers of that form.
     pub(super) last_form: Option<Form>,
+    /// Whether that holds only while no buffer is registered.
+    has_direct_plan: bool,
     /// The model's time for the slowest of the jobs, which run side by side.
     pub(super) predicted_us: f64,
 }
@@ -105,6 +107,7 @@ impl Workbench {
             counter_plans: HashMap::new(),
             loops: Default::default(),
             last_form: None,
+            has_direct_plan: false,
             predicted_us: 0.0,
         }
     }
@@ -124,7 +127,8 @@ impl Workbench {
         else {
             return Ok(false);
         };
-        let is_alike = self.last_form == Some(Form::new(collective, reduction, root, buffers));
+        let is_alike = self.last_form == Some(Form::new(collective, reduction, root, buffers))
+            && (!self.has_direct_plan || lock(&communicator.registry).is_empty());
         let (true, [Job { call, .. }]) = (is_alike, self.jobs.as_mut_slice()) else { return Ok(false) };
         communicator.hub.check()?;
         let caller = Caller::of(communicator);
@@ -241,8 +245,7 @@ impl Workbench {
             Signature { collective, data_type, operator, algorithm: schedule.algorithm, root, count, digest };
         let channels = communicator.geometry.collective_channels(standing.next_channel);
         standing.index += 1;
-        standing.form =
-            (!uneven && schedule.direct.is_none()).then(|| Form::new(collective, reduction, root, buffers));
+        self.has_direct_plan = schedule.direct.is_some();
         standing.next_channel = channels.of_piece(schedule.pieces);
 
         let mut job = plain_job(schedule, channels, signature, sides.input.address, sides.output.address);
@@ -261,6 +264,8 @@ impl Workbench {
         {
             job.direct = Some(direct.clone());
         }
+        standing.form =
+            (!uneven && job.direct.is_none()).then(|| Form::new(collective, reduction, root, buffers));
         if uneven {
             job.call.parts = Parts::Listed(spans);
         }

@@ -61,8 +61,7 @@ impl Writer {
             && facts.survey.size > 1
             && facts.limits.steps.contains(StepKinds::DIRECT)
             && arrangement.folds_in_order()
-            && (protocol != Protocol::Packets
-                || sizing::direct_us(&facts.survey, &outline, longest, pieces) < predicted_us)
+            && sizing::direct_us(&facts.survey, &outline, longest, pieces) < predicted_us
             && !request.is_ragged()
             && shape.operator != Operator::PreMulSum;
         let direct = offers_direct.then(|| {

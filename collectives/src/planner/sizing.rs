@@ -52,6 +52,10 @@ impl Room<'_> {
         let volume = longest.saturating_mul(outline.breadth.max(1) as usize);
         let mut pieces = pieces(self.limits, volume, self.width);
         if packets {
+            // A short buffer is read once however many ranks it goes to, so more pieces only add handshakes.
+            if outline.parts == 1 && longest <= self.limits.piece_size.0 / 2 {
+                pieces = 1;
+            }
             let needed = volume.div_ceil(self.limits.packet_size.0.max(1));
             pieces = pieces.max(needed.min(self.width as usize) as u32);
         }
@@ -123,7 +127,8 @@ impl Room<'_> {
         };
         if let Some(layout) = self.layout {
             let room = if packets { layout.packets.0 / 2 } else { layout.scratch.0 };
-            largest = largest.min(room / (outline.inboxes.max(1) as usize * depth));
+            largest =
+                largest.min(room / ((outline.inboxes.max(1) as usize * depth) << u8::from(outline.duplex)));
         }
         if let Some(size) = self.queue {
             let slots = outline.wires.max(1) as usize * depth;

@@ -29,6 +29,8 @@ pub(crate) struct Survey {
     pub uniform: bool,
     /// Whether the members of each domain have one memory and one cache: they are CPUs, or share a device.
     pub shares_memory: bool,
+    /// Whether all ranks are CPUs of one host.
+    pub is_one_host: bool,
     /// The worst figures among the links inside domains.
     pub figures: LinkFigures,
     /// The most lanes that can run at once.
@@ -58,6 +60,7 @@ impl Survey {
             smallest: sizes().min().unwrap_or(1),
             uniform: false,
             shares_memory: false,
+            is_one_host: false,
             figures: *model.link(LinkKind::SharedMemory),
             lanes,
             multicast: switched().next().is_some(),
@@ -156,6 +159,7 @@ impl Survey {
         }
         self.uniform = self.domains == 1 && matches!(kinds[..], [kind] if !kind.is_relayed());
         self.shares_memory = matches!(kinds[..], [LinkKind::SharedMemory | LinkKind::SameDevice]);
+        self.is_one_host = self.domains == 1 && kinds == [LinkKind::SharedMemory];
         let worst = kinds.iter().map(|&kind| *self.model.link(kind)).reduce(|a, b| LinkFigures {
             latency_us: a.latency_us.max(b.latency_us),
             fence_us: a.fence_us.max(b.fence_us),

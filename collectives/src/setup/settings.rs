@@ -10,6 +10,8 @@ use crate::hub::Hub;
 
 /// A group needs a worker each for collectives, sends, receives and copies, whatever the cap.
 const LEAST_WORKERS: u32 = 4;
+/// Beyond this, longer rounds only make a pipeline slower to fill.
+const MOST_ROUND_GROWTH: u32 = 4;
 
 pub(super) struct Agreed {
     pub devices: Vec<DeviceInfo>,
@@ -64,7 +66,10 @@ fn agree_on_limits(hub: &Hub, config: &Config, devices: &[DeviceInfo]) -> Result
     let sharers = (0..devices.len()).filter(|&rank| identity(rank) == identity(hub.rank.index())).count();
     let mut ours = hub.device.executor().limits(sharers);
     let cap = config.max_workers.unwrap_or(u32::MAX);
-    ours.parallelism = ours.parallelism.min(ours.workers).min(cap);
+    let parallelism = ours.parallelism.min(ours.workers);
+    ours.parallelism = parallelism.min(cap);
+    // Fewer pieces have the same cache between them, and spread the cost of a round over more data.
+    ours.round_size.0 *= (parallelism / ours.parallelism.max(1)).clamp(1, MOST_ROUND_GROWTH) as usize;
     ours.workers = ours.workers.min(cap).max(LEAST_WORKERS);
 
     let outcome = if ours.plan_version == plan::VERSION {

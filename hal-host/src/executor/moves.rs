@@ -137,6 +137,16 @@ impl Piece<'_> {
         }
     }
 
+    /// How many chunks would have passed through this half if all calls had been like this one. Slots go on
+    /// turning from there, so that in a loop a ring's lines stay with the rank that has last read them.
+    /// Members agree on it, since they have the same chunks.
+    #[inline]
+    fn earlier_chunks(&self, chunk: Chunk) -> u32 {
+        let is_even =
+            self.job.channels.role == Role::Collective && matches!(self.job.call.parts, Parts::Even { .. });
+        if is_even { ((self.sequence >> 1) as u32).wrapping_mul(chunk.cut.chunks()) } else { 0 }
+    }
+
     /// Only the staged plan has slots.
     #[inline]
     fn slot_offset(&self, slot: Slot, chunk: Chunk) -> usize {
@@ -216,8 +226,12 @@ impl Piece<'_> {
             let offset = part.map_or(0, |part| call.parts.span(part).offset.0);
             base + Count(offset + chunk.cut.position(chunk.number).0).bytes(call.signature.data_type)
         };
+        let turned = Chunk {
+            number: chunk.number.wrapping_add(self.earlier_chunks(chunk)) % u32::from(Slot::MAX_DEPTH),
+            ..chunk
+        };
         let in_channel =
-            |slot: Slot| Bytes(channels.layout.scratch_at(self.half()).0 + self.slot_offset(slot, chunk));
+            |slot: Slot| Bytes(channels.layout.scratch_at(self.half()).0 + self.slot_offset(slot, turned));
         match *place {
             Place::Input { peer, part } => each(in_buffer(call.input, 0, peer, part)),
             Place::Output { peer, part } => each(in_buffer(call.output, 1, peer, part)),

@@ -107,15 +107,22 @@ fn entrants() -> Result<Vec<Entrant>> {
 
     let mut entrants = Vec::new();
     let mut add = |name, suites, job| entrants.push(Entrant { name, suites, job });
-    add(WEFTLINE, &LOCAL[..1], bench("--ranks 2"));
-    add(WEFTLINE, &LOCAL[1..], bench("--ranks 2 -R 2"));
-    add(WEFTLINE, &["tcp"], bench("--ranks 2 --net tcp --net-only"));
+    // The MPIs' launchers bind each of two ranks to a core, so one of them starts Weftline's too.
+    let bound = |options| {
+        open_mpi_4
+            .clone()
+            .arguments("--allow-run-as-root --oversubscribe --bind-to core -n 2")
+            .running(bench(options))
+    };
+    add(WEFTLINE, &LOCAL[..1], bound(""));
+    add(WEFTLINE, &LOCAL[1..], bound("-R 2"));
+    add(WEFTLINE, &["tcp"], bound("--net tcp --net-only"));
     add(WEFTLINE, &["crowded"], bench("--ranks 8"));
-    for (name, launcher) in [("Open MPI/4", open_mpi_4), ("Open MPI/5", launcher(&open_mpi_5))] {
+    for (name, launcher) in [("Open MPI/4", open_mpi_4.clone()), ("Open MPI/5", launcher(&open_mpi_5))] {
         let launcher = launcher.arguments("--allow-run-as-root --oversubscribe --mca pml ob1");
         let job = |options| launcher.clone().arguments(options).running(programs[0].clone());
-        add(name, LOCAL, job("-n 2 --mca btl self,vader"));
-        add(name, &["tcp"], job("-n 2 --mca btl self,tcp --mca btl_tcp_if_include lo"));
+        add(name, LOCAL, job("-n 2 --bind-to core --mca btl self,vader"));
+        add(name, &["tcp"], job("-n 2 --bind-to core --mca btl self,tcp --mca btl_tcp_if_include lo"));
         add(name, &["crowded"], job("-n 8 --mca btl self,vader --mca mpi_yield_when_idle 1"));
     }
     let job = |prefix: &Path, options| {
@@ -128,13 +135,10 @@ fn entrants() -> Result<Vec<Entrant>> {
         &["tcp"],
         job(&mpich, "-bind-to core").env("MPIR_CVAR_NOLOCAL", "1").env("MPIR_CVAR_CH4_NETMOD", "ofi"),
     );
-    for (suites, fabrics) in [(LOCAL, "shm"), (&["tcp"], "ofi")] {
-        add(
-            "Intel MPI",
-            suites,
-            job(&intel, "").env("I_MPI_FABRICS", fabrics).env("FI_PROVIDER_PATH", intel.join("lib")),
-        );
-    }
+    let intel = job(&intel, "").env("FI_PROVIDER_PATH", intel.join("lib"));
+    add("Intel MPI", LOCAL, intel.clone().env("I_MPI_FABRICS", "shm"));
+    // Its collectives would still use shared memory.
+    add("Intel MPI", &["tcp"], intel.env("I_MPI_FABRICS", "ofi").env("I_MPI_COLL_INTRANODE", "pt2pt"));
     // Those that are compared run close together, since a virtual machine's speed drifts.
     entrants.sort_by_key(|entrant| entrant.suites[0].replace("windows", "shared"));
     Ok(entrants)

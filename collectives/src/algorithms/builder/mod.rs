@@ -85,6 +85,7 @@ pub(crate) struct Builder<'a> {
     /// The number of parts.
     pub parts: u32,
     protocol: Protocol,
+    duplex: bool,
     period: u32,
     stages: BTreeMap<u32, Stage>,
     wires: u32,
@@ -109,6 +110,7 @@ impl<'a> Builder<'a> {
             index,
             parts: outline.parts,
             protocol,
+            duplex: outline.duplex,
             period: outline.stages,
             stages: BTreeMap::new(),
             wires: 0,
@@ -199,7 +201,7 @@ impl<'a> Builder<'a> {
 
     /// The slots of `inbox`, for data that is written in stage `sent`.
     fn slot(&self, inbox: u32, sent: u32) -> Slot {
-        let depth = self.protocol.depth();
+        let depth = self.protocol.depth() << u8::from(self.duplex);
         Slot {
             base: inbox * depth,
             depth: depth as u8,

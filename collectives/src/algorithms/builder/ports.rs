@@ -79,6 +79,8 @@ impl Builder<'_> {
     }
 
     fn inbox(&self, writer: Rank, reader: Rank, row: Row) -> u32 {
+        let (writer, reader) =
+            if self.duplex { (writer.max(reader), writer.min(reader)) } else { (writer, reader) };
         let (writer, reader) = (self.topology.member(writer), self.topology.member(reader));
         match row {
             Row::One(inbox) => inbox,
@@ -105,7 +107,10 @@ impl Builder<'_> {
         }
         let writers = self.partners(writer, inbox, part);
         self.stage(stage).writers.extend(writers);
-        self.scratch(holder, inbox, stage - 1)
+        match port {
+            Port::Pipe(peer, _) if self.duplex => self.ring(peer, self.me, inbox, stage - 1),
+            _ => self.scratch(holder, inbox, stage - 1),
+        }
     }
 
     pub(super) fn target(&mut self, stage: u32, part: Part, port: Port) -> Place {
@@ -128,7 +133,16 @@ impl Builder<'_> {
         }
         let readers = self.partners(reader, inbox, part);
         self.stage(stage).readers.extend(readers);
-        self.scratch(holder, inbox, stage)
+        match port {
+            Port::Pipe(peer, _) if self.duplex => self.ring(self.me, peer, inbox, stage),
+            _ => self.scratch(holder, inbox, stage),
+        }
+    }
+
+    /// The lower of two ranks holds their ring, and the higher writes half a turn ahead.
+    fn ring(&self, writer: Rank, reader: Rank, inbox: u32, sent: u32) -> Place {
+        let ahead = if writer > reader { self.protocol.depth() } else { 0 };
+        self.scratch(Some(writer.min(reader)), inbox, sent + ahead)
     }
 
     /// `peer`, or the whole domain if there is none, without this rank.

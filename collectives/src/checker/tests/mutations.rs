@@ -168,8 +168,8 @@ fn a_ring_is_not_reproducible() {
 #[test]
 fn a_direct_all_to_all_in_place_is_a_race() {
     let mut world = World::new(uniform(&[0; 3], LinkKind::SharedMemory), cpu(), None);
-    let shape = shape(Collective::AllToAll, 1000);
-    let case = Case::collective(&shape, &world.schedules(&shape).unwrap(), |_, _| 1000, |_| true, true);
+    let shape = shape(Collective::AllToAll, 100_000);
+    let case = Case::collective(&shape, &world.schedules(&shape).unwrap(), |_, _| 100_000, |_| true, true);
     assert_eq!(world.check(&[case]).unwrap_err().defect, Defect::Race);
 }
 
