@@ -52,6 +52,9 @@ unsafe fn blocks<S: Strategy, F: Format, const N: usize>(work: &Work<'_>, at: &m
         // SAFETY: the block ends at or before `count`.
         unsafe { S::block::<F, N>(work, *at) };
         *at += N;
+        // A block is vectors already. Left alone, the compiler vectorises across blocks too, with gathers
+        // and scatters that take ten times as long.
+        std::hint::black_box(());
     }
 }
 

@@ -52,7 +52,7 @@ pub struct Record {
     pub samples: Vec<Sample>,
 }
 
-/// The median of an entrant's samples.
+/// The geometric mean of an entrant's samples. A median would jump between two clusters of them.
 #[derive(Clone, Serialize)]
 pub struct Timing {
     pub time_us: f64,
@@ -121,16 +121,12 @@ impl std::fmt::Display for Case {
 impl Cell {
     fn new(case: Case, entrants: BTreeMap<String, Vec<(f64, u32)>>) -> Result<Self> {
         let mut peers = BTreeMap::<String, Timing>::new();
-        for (entrant, mut samples) in entrants {
-            samples.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (lower, upper) = (samples[(samples.len() - 1) / 2], samples[samples.len() / 2]);
+        for (entrant, samples) in entrants {
             let (library, settings) =
                 entrant.split_once('/').map_or((&*entrant, None), |(a, b)| (a, Some(b.into())));
-            let timing = Timing {
-                time_us: rounded(lower.0.midpoint(upper.0)),
-                blocks: Some(lower.1).filter(|&blocks| blocks > 0),
-                settings,
-            };
+            let time_us = rounded(geometric_mean(samples.iter().map(|&(time, _)| time)));
+            let timing =
+                Timing { time_us, blocks: Some(samples[0].1).filter(|&blocks| blocks > 0), settings };
             if peers.get(library).is_none_or(|best| timing.time_us < best.time_us) {
                 peers.insert(library.into(), timing);
             }
@@ -188,9 +184,9 @@ mod tests {
     }
 
     #[test]
-    fn weftlines_median_meets_the_best_settings_of_the_best_peer() {
-        let samples = [(WEFTLINE, 1.0, 0), (WEFTLINE, 9.0, 0), (WEFTLINE, 2.0, 0), (FLOOR, 0.5, 0)];
-        let peers = [("A/x", 8.0, 0), ("A/y", 4.0, 0), ("A/y", 6.0, 0), ("B", 7.0, 0)];
+    fn weftlines_mean_meets_the_best_settings_of_the_best_peer() {
+        let samples = [(WEFTLINE, 1.0, 0), (WEFTLINE, 4.0, 0), (WEFTLINE, 2.0, 0), (FLOOR, 0.5, 0)];
+        let peers = [("A/x", 8.0, 0), ("A/y", 2.5, 0), ("A/y", 10.0, 0), ("B", 7.0, 0)];
         let cell = results(&[samples, peers].concat()).unwrap().cells.remove(0);
         assert_eq!(
             (cell.ratio, cell.floor_us, cell.peers["A"].settings.as_deref()),

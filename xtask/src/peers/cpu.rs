@@ -12,7 +12,10 @@ use crate::clusters::job::Job;
 use crate::clusters::tools;
 use crate::shell;
 
-const ROUNDS: usize = 5;
+/// A virtual machine's two cores share a cache at one moment and not at the next, which doubles a short
+/// call's time. So the short calls, which cost little, are timed in more rounds.
+const ROUNDS: usize = 15;
+const LONG_EVERY: usize = 5;
 /// Each size, with the calls that are timed in shared memory and otherwise. A tenth as many come first.
 const SIZES: [(u64, [u32; 2]); 6] = [
     (8, [100_000, 2000]),
@@ -36,6 +39,9 @@ pub fn measure() -> Result<Record> {
         println!("round {round} of {ROUNDS}");
         for (bytes, calls) in SIZES {
             for Entrant { name, suites, job } in &entrants {
+                if (bytes > 1 << 20 || suites[0] == "crowded") && round % LONG_EVERY != 1 {
+                    continue;
+                }
                 let calls = calls[usize::from(matches!(suites[0], "tcp" | "crowded"))];
                 let warm_up = calls.div_ceil(10);
                 let arguments = match *name {
