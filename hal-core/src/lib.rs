@@ -12,6 +12,8 @@
 //! This layer checks little, and its `unsafe` functions state what they rely on. The communicator
 //! above it validates what users pass in.
 
+// Shared by Weftline's own crates, and no part of the stable API.
+#[doc(hidden)]
 pub mod auth;
 mod capability;
 mod data;

@@ -87,7 +87,7 @@ pub struct Signature {
 
 impl Signature {
     /// The bits of each word that a signature uses. A header's tag takes the top byte.
-    pub const WORD_MASK: u64 = (1 << 56) - 1;
+    pub(crate) const WORD_MASK: u64 = (1 << 56) - 1;
 
     /// The form that travels: kinds and root, count, digest.
     pub fn to_words(&self) -> [u64; 3] {

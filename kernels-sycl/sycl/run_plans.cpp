@@ -1,5 +1,6 @@
 // The kernel that runs any launch. Each work-group is a worker: it runs its pieces of the launch's jobs one after
 // another, and waits for no other work-group of its own rank. An item never waits for another except at a barrier.
+#include "ferry.hpp"
 #include "handshake.hpp"
 #include "move.hpp"
 #include "steps.hpp"
@@ -41,6 +42,7 @@ INLINE bool run_lane(Worker& w, const LOCAL Route& route, u32 number) {
             next += 1 + step.size();
             u32 index = round - step.lag();
             bool is_due = step.last_only() ? index == chunks - 1 : index < chunks;
+            if (step.action() == MOVE && w.job().flags & IS_FERRIED && !w.piece->is_declined) continue;
             if (is_due && !run_step(w, step, words, Chunk{start + index * stride, index, route.chunk})) return false;
         }
     }
@@ -58,8 +60,13 @@ INLINE bool run_piece(Worker& w, Words job, u32 number, u32 channel) {
     // Peers' buffers and the network may be touched only once all members have started. Otherwise the headers
     // travel while the data does.
     bool offers = w.job().direct.lanes != 0, hears_first = offers || w.batch().wire != 0;
+    bool is_ferried = w.job().flags & IS_FERRIED;
     if (hears_first) {
         hear_peers(w);
+        if (!w.meet()) return false;
+    }
+    if (is_ferried && number == 0) {
+        if (w.item == 0) ferry(w);
         if (!w.meet()) return false;
     }
     if (!run_lane(w, offers && !w.piece->is_declined ? w.job().direct : w.job().staged, number)) return false;

@@ -160,6 +160,7 @@ impl<'a> Machine<'a> {
                 Action::Notify | Action::Await(_) => {
                     return Err(Defect::Malformed.because("a collective has no use for counters"));
                 }
+                other => unreachable!("no algorithm writes {other:?}"),
             };
             if !ran {
                 return Ok(false);

@@ -125,6 +125,7 @@ impl Machine<'_> {
                 self.states[me.index()].wire.read(slot, access)
             }
             Place::Switch(_) => Err(Defect::Malformed.because("the switch must be the only source")),
+            _ => unreachable!("no algorithm writes {place:?}"),
         }
     }
 
@@ -160,6 +161,7 @@ impl Machine<'_> {
             Place::Switch(slot) => {
                 self.copies(context, slot)?.try_for_each(|place| self.write(context, place, access, value))
             }
+            _ => unreachable!("no algorithm writes {place:?}"),
         }
     }
 

@@ -65,7 +65,8 @@ impl Engine {
         let (memory, mirror) = (line.staging.clone(), line.mirror.as_ref().map(|mirror| mirror.address()));
         let traffic = Traffic::new(hub.clone(), line, geometry);
         let shared = Arc::new(Shared { traffic: Mutex::new(traffic), stopping: AtomicBool::new(false) });
-        let wire = Wire { memory, queue_size: geometry.queue_size, mirror, pump: shared.clone() };
+        let mut wire = Wire::new(memory, geometry.queue_size, shared.clone());
+        wire.mirror = mirror;
         let thread = std::thread::Builder::new().name("weftline-net".into());
         let serving = shared.clone();
         let thread = thread

@@ -217,6 +217,7 @@ impl Binding {
 
 /// The [queues](queue) to the network engine.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Wire {
     /// The queues, one after another.
     pub memory: Arc<dyn Staging>,
@@ -226,6 +227,13 @@ pub struct Wire {
     pub mirror: Option<Address>,
     /// Lets a blocking executor run the engine on its own thread.
     pub pump: Arc<dyn Pump>,
+}
+
+impl Wire {
+    /// Queues with no mirror.
+    pub fn new(memory: Arc<dyn Staging>, queue_size: Bytes, pump: Arc<dyn Pump>) -> Self {
+        Self { memory, queue_size, mirror: None, pump }
+    }
 }
 
 /// The network engine, as a blocking executor sees it.

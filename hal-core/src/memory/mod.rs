@@ -13,6 +13,8 @@ use std::ptr::NonNull;
 
 pub use growable::Growable;
 pub use multicast::{Multicast, MulticastBinding, Team};
+// Shared by Weftline's own crates, and no part of the stable API.
+#[doc(hidden)]
 pub use occupancy::{Claim, Occupancy};
 pub use vmm::{Allocation, Fabric, Reservation, Vmm};
 

@@ -8,9 +8,9 @@ use std::net::IpAddr;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-pub use self::matching::Matcher;
-pub use self::nap::Nap;
-pub use self::signals::keeping_signal_handlers;
+// Shared by Weftline's own crates, and no part of the stable API.
+#[doc(hidden)]
+pub use self::{matching::Matcher, nap::Nap, signals::keeping_signal_handlers};
 use crate::exec::Keep;
 use crate::{Absent, Address, Bytes, Capability, Error, Rank, Result};
 

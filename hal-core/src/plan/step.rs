@@ -51,6 +51,7 @@ impl Slot {
 
 /// Where one chunk is read or written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Place {
     /// The call's input, which is never a target.
     Input {
@@ -153,8 +154,9 @@ impl Message {
     pub const STREAMS: u8 = 8;
 }
 
-/// What a step does.
+/// What a step does. A backend gets only the kinds that it has [declared](StepKinds), so later ones need no code.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Action {
     /// Runs transfers that do not depend on each other, in any order or at once. Together they name
     /// at most [`Step::MAX_PLACES`] places.

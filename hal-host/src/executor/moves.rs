@@ -249,6 +249,7 @@ impl Piece<'_> {
                 let channel = Bytes(channels.own.0 + self.channel as usize * channels.stride.0);
                 views.iter().for_each(|&view| each(view + channel + in_channel(slot)));
             }
+            _ => unreachable!("the limits declare no step with {place:?}"),
         }
     }
 }

@@ -283,6 +283,7 @@ impl Progress {
             Action::Settle(messages) => piece.settle(messages, chunk)?,
             Action::Notify => piece.notify(bells),
             Action::Await(writer) => piece.await_count(*writer)?,
+            _ => unreachable!("the limits declare no such step as {action:?}"),
         }
         Ok(())
     }

@@ -20,6 +20,10 @@ impl Group {
         (!indices.is_empty()).then(|| Self { ordinal: ordinal as u32, indices, next: AtomicU32::new(0) })
     }
 
+    pub fn size(&self) -> usize {
+        self.indices.len()
+    }
+
     /// The ordinal and the index of the next engine.
     pub fn pick(&self) -> (u32, u32) {
         let turn = self.next.fetch_add(1, Ordering::Relaxed) % self.indices.len() as u32;
@@ -31,8 +35,10 @@ pub struct Engines {
     pub compute: Group,
     /// The main copy engine serves the host's reads and writes alone, so that they wait for no plan.
     pub host: Option<Group>,
-    /// The other copy engines. On a Max card they are those that drive its links.
+    /// The first of the other copy engines, which on a Max card drive its links. Its copies wait for kernels.
     pub moves: Option<Group>,
+    /// The rest of them, for the copies that kernels wait for.
+    pub ferries: Option<Group>,
 }
 
 impl Engines {
@@ -54,11 +60,14 @@ impl Engines {
         let compute = sized(computes, computes).find_map(|(ordinal, count)| Group::new(ordinal, 0..count));
         let mut copiers = sized(copies, computes | copies);
         let (main, other) = (copiers.next(), copiers.next());
-        let spare = || main.and_then(|(ordinal, count)| Group::new(ordinal, 1..count));
+        let spare = other
+            .map(|(ordinal, count)| (ordinal, 0, count))
+            .or(main.map(|(ordinal, count)| (ordinal, 1, count)));
         Ok(Self {
             compute: compute.ok_or_else(|| Error::unsupported("the tile has no compute engine"))?,
             host: main.and_then(|(ordinal, _)| Group::new(ordinal, 0..1)),
-            moves: other.and_then(|(ordinal, count)| Group::new(ordinal, 0..count)).or_else(spare),
+            moves: spare.and_then(|(ordinal, first, end)| Group::new(ordinal, first..end.min(first + 1))),
+            ferries: spare.and_then(|(ordinal, first, end)| Group::new(ordinal, first + 1..end)),
         })
     }
 }

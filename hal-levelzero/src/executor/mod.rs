@@ -3,6 +3,7 @@
 mod clock;
 mod engines;
 mod events;
+mod ferry;
 mod history;
 mod images;
 mod kernel;
@@ -21,6 +22,7 @@ use weftline_hal_core::exec::{Batch, Binding, Executor, Limits, Mark, OwnedStrea
 use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::{Bytes, Error, Result, Stream};
 
+use self::ferry::Ferry;
 use self::lists::{Appending, List};
 use self::offload::Copy;
 use self::session::ZeSession;
@@ -60,7 +62,13 @@ impl ZeExecutor {
         state.history.hold_image(block)?;
         let workers = batches.iter().map(|batch| batch.workers).sum();
         // SAFETY: the caller vouches for the jobs, and the history keeps the image until the launch has ended.
-        unsafe { state.kernel.append(list, address, words.len() as u32, workers) }
+        unsafe {
+            let mut launch = || state.kernel.append(list, address, words.len() as u32, workers);
+            match state.ferry.as_mut().filter(|_| Ferry::takes(batches)) {
+                Some(ferry) => ferry.serve(address, launch),
+                None => launch(),
+            }
+        }
     }
 }
 

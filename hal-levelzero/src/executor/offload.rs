@@ -1,8 +1,8 @@
 //! Large moves that a copy engine can make, which leaves the Xe cores to compute.
 //!
 //! That is a launch whose plan is one plain copy and which shakes hands with nobody: a put into a peer's
-//! window, a send to oneself or a lone rank's collective. The moves of other plans lie between flags that only a
-//! kernel can wait for, and go to addresses that only the handshake tells.
+//! window, a send to oneself or a lone rank's collective. Copies whose addresses only the handshake tells go
+//! by the [ferry](super::ferry).
 
 use weftline_hal_core::exec::channel::Role;
 use weftline_hal_core::exec::status::Status;

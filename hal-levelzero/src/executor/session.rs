@@ -10,6 +10,7 @@ use weftline_hal_core::exec::status::Status;
 use weftline_hal_core::exec::{Binding, Session};
 use weftline_hal_core::reaper::outlasts;
 
+use super::ferry::Ferry;
 use super::history::History;
 use super::images::Images;
 use super::kernel::Kernel;
@@ -28,6 +29,7 @@ pub struct State {
     pub kernel: Kernel,
     /// The list for large moves.
     pub copier: Option<List>,
+    pub ferry: Option<Ferry>,
     pub image: Image,
     pub images: Images,
     pub history: History,
@@ -38,6 +40,7 @@ impl ZeSession {
         let state = State {
             kernel: Kernel::new(gpu)?,
             copier: gpu.streams.copy_list()?,
+            ferry: Ferry::new(gpu, &binding)?,
             image: Image::default(),
             images: Images::new(&gpu.context)?,
             history: History::default(),

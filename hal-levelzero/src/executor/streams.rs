@@ -56,6 +56,13 @@ impl Streams {
             .transpose()
     }
 
+    /// At most `most` lists for a [ferry](super::ferry), each on an engine of its own.
+    pub fn ferry_lists(&self, most: usize) -> Result<Vec<List>> {
+        let engines =
+            self.engines.ferries.iter().flat_map(|group| std::iter::repeat_n(group, group.size().min(most)));
+        engines.map(|group| lists::create(&self.context, self.tile, group)).collect()
+    }
+
     pub fn event(&self) -> Result<Event> {
         self.events.take(&self.context, self.tile)
     }

@@ -240,7 +240,7 @@ impl Steps {
             Action::Move(transfers) => transfers.is_empty(),
             Action::Signal(_, flags) | Action::Wait(_, flags) => flags.is_empty(),
             Action::Post(messages) | Action::Settle(messages) => messages.is_empty(),
-            Action::Notify | Action::Await(_) => false,
+            _ => false,
         };
         if !idle {
             self.0.push(Step { action, lag, last_only });

@@ -11,6 +11,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use bytemuck::Pod;
+// Shared by Weftline's own crates, and no part of the stable API.
+#[doc(hidden)]
 pub use records::{BatchRecord, JobRecord, RouteRecord};
 
 use crate::Result;

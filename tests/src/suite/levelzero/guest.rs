@@ -8,6 +8,7 @@ use weftline::{Address, Buffers, Bytes, DataType, ErrorKind, Operation, Operator
 use super::client::{Client, Counts};
 use super::{need_level_zero, need_stand_in, own_rank};
 use crate::harness::{Outcome, Skip, Suite};
+use crate::model::{Form, Storage};
 use crate::suite::{MIB, assert_error, eventually};
 
 pub fn calls_are_ordered_on_the_callers_list_in_the_callers_context(suite: &Suite) -> Outcome {
@@ -148,6 +149,30 @@ pub fn large_transfers_between_tiles_stay_off_the_host(suite: &Suite) -> Outcome
         let [mut received, mut put] = [(); 2].map(|()| vec![0; SIZE]);
         buffers.of(player).read(0, &mut received).and(windows[player.index].read(0, &mut put)).unwrap();
         assert!(received == data && put == data, "{} has other data", player.rank());
+    }
+    Ok(())
+}
+
+pub fn copy_engines_make_the_long_copies_of_registered_collectives(suite: &Suite) -> Outcome {
+    const PART: usize = 4 * MIB + 3;
+    need_stand_in(suite)?;
+    let world = suite.setup(3).forcing(weftline::Algorithm::OneShot).connect();
+    let mut draw = world.draw(suite);
+    // The form, whether the last rank's buffers are registered too, and the parts that cross between tiles.
+    for (form, is_registered, parts) in [
+        (Form::AllGather, true, 6),
+        (Form::AllGather, false, 0),
+        (Form::AllToAll, true, 6),
+        (Form::Scatter, true, 2),
+        (Form::ReduceScatter, true, 0),
+    ] {
+        let mut case = draw.case(form, DataType::U8, Operator::Sum, PART).stored(Storage::Registered);
+        case.manners.iter_mut().for_each(|manner| manner.in_place &= form != Form::AllToAll);
+        if !is_registered {
+            case.manners[2].storage = Storage::Ordinary;
+        }
+        let counts = Counts::during(|| world.verify(&[case]));
+        assert_eq!(counts.engine_bytes_between_tiles, parts * PART as u64, "{form:?}");
     }
     Ok(())
 }

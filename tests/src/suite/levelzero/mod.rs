@@ -23,6 +23,7 @@ tests! {
         memory_reaches_past_4_gib,
         another_contexts_stream_and_another_cards_buffer_are_refused,
         large_transfers_between_tiles_stay_off_the_host,
+        copy_engines_make_the_long_copies_of_registered_collectives,
         ocloc_compiles_the_module_for_pvc,
     ],
     Processes: [
