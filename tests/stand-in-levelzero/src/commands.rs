@@ -7,7 +7,7 @@ use weftline_level_zero_sys::*;
 
 use crate::kernels::Kernel;
 use crate::lists::List;
-use crate::report::{Count, Outcome};
+use crate::report::{Count, Outcome, Refusal};
 use crate::{memory, objects};
 
 /// Checks a range that a command uses, and says whose memory it is: a tile's, or else the host's.
@@ -38,6 +38,9 @@ entry_points! {
         let (list, target, source) = (objects::get::<List>(list)?, target as usize, source as usize);
         require!(target.abs_diff(source) >= size, "the source and the target overlap");
         match (home(&list, target, size, ProtFlags::WRITE)?, home(&list, source, size, ProtFlags::READ)?) {
+            (Some(to), Some(from)) if to != from && std::env::var_os("STAND_IN_NO_PEER_COPIES").is_some() => {
+                return Err(Refusal::Answer(ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY));
+            }
             (Some(to), Some(from)) if to != from && !list.computes => Count::PeerBytes.add(size),
             (Some(_), Some(_)) => {}
             _ => Count::HostBytes.add(size),
