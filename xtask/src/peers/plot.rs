@@ -40,7 +40,7 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, title: &str, cells: &[&Cell]
         .x_label_area_size(24)
         .y_label_area_size(64)
         .build_cartesian_2d(
-            sizes().min().unwrap_or(1) - 1..sizes().max().unwrap_or(0) + 2,
+            sizes().min().unwrap_or(1) - 1..sizes().max().unwrap_or(0) + 1,
             times.log_scale(),
         )?;
     (chart.configure_mesh().light_line_style(TRANSPARENT).max_light_lines(1).x_labels(6).y_desc("µs"))
