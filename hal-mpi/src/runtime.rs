@@ -66,7 +66,7 @@ impl Runtime {
             0
         }
         extern "C" fn finalising() -> c_int {
-            *IS_FINALISED.write().unwrap_or_else(PoisonError::into_inner) = true;
+            end_calls();
             0
         }
 
@@ -148,6 +148,11 @@ impl Runtime {
     }
 }
 
+/// Waits for the calls under way, and refuses later ones.
+fn end_calls() {
+    *IS_FINALISED.write().unwrap_or_else(PoisonError::into_inner) = true;
+}
+
 fn finalised() -> Error {
     Error::invalid("MPI has been finalised").with_hint("drop communicators that use it before MPI_Finalize")
 }
@@ -187,7 +192,9 @@ fn start(api: Arc<Api>, timeout: Duration) -> Result<()> {
                 .and_then(|()| mpi.MPI_Comm_set_errhandler(constants.comm_self, constants.errors_return))
         });
         if order.recv().is_ok() && !library.state().1 {
-            // SAFETY: this thread initialised MPI, and our own calls end as finalising starts.
+            // MPICH turns its locks off before it would tell us itself.
+            end_calls();
+            // SAFETY: this thread initialised MPI, and our own calls have ended.
             let _ = reply.send(unsafe { mpi.MPI_Finalize() });
         }
     })?;
