@@ -136,9 +136,10 @@ impl Entry<'_> {
     }
 
     /// Whether closing is unsafe while a long message moves. It crashes the TCP provider of libfabric 1.17,
-    /// which is the last to need this layer.
+    /// which is the last to need this layer. PSM3 goes on answering peers as it closes, with handlers that it
+    /// has freed and into memory that it has unmapped.
     pub fn must_close_idle(&self) -> bool {
-        self.stack() == "tcp;ofi_rxm"
+        matches!(self.stack().as_str(), "tcp;ofi_rxm" | "psm3")
     }
 
     /// Whether a second endpoint would wreck the first. With no NIC, PSM3 names an endpoint's shared

@@ -22,6 +22,8 @@ use self::port::Port;
 const HARDWARE: [&str; 6] = ["cxi", "efa", "opx", "psm2", "verbs", "psm3"];
 /// The others that are worth trying unasked.
 const SOFTWARE: [&str; 3] = ["tcp", "net", "shm"];
+/// Those whose remote reads are the NIC's own work.
+const READING_NICS: [&str; 3] = ["cxi", "efa", "verbs"];
 
 /// Messages over libfabric. Its transports are called `ofi:` and then the name of libfabric's provider.
 #[derive(Clone, Debug)]
@@ -118,12 +120,13 @@ impl Provider for OfiProvider {
         Ok(names.iter().map(|name| format!("ofi:{name}")).collect())
     }
 
-    // Only a remote read is the NIC's own work. For tagged messages a provider may copy with the vendor's
-    // API, and such a copy can wait for the very kernel that is waiting for the message.
+    // What the NIC does not move by itself, a provider may copy with the vendor's API, and such a copy can
+    // wait for the very kernel that is waiting for the message.
     fn device_memory(&self, offer: &str, backend: &str) -> Capability {
         let provider = offer.trim_start_matches("ofi:");
         port::interface_of(backend)?;
-        if self.may_read(provider)
+        if self.uses_rma
+            && READING_NICS.contains(&core_of(provider))
             && Catalogue::query(Some(provider), Extras::DeviceReads)?.entries().next().is_some()
         {
             return Ok(());

@@ -8,6 +8,7 @@ use crate::catalogue::{Catalogue, Entry};
 
 /// Providers that run on the kernel's sockets, and so must use the interface that routes to the peers.
 const ON_SOCKETS: [&str; 4] = ["tcp", "net", "sockets", "udp"];
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
 /// The best entry for a rank, among those of one provider.
 pub fn choose<'a>(catalogue: &'a Catalogue, options: &EndpointOptions) -> Option<Entry<'a>> {
@@ -19,7 +20,8 @@ pub fn choose<'a>(catalogue: &'a Catalogue, options: &EndpointOptions) -> Option
     }
     let (mut candidates, mut addresses) = (Vec::new(), Vec::new());
     for entry in entries.filter(|entry| entry.address_format() == best.address_format()) {
-        if let Some(address) = entry.pci_address().filter(|address| !addresses.contains(address)) {
+        let address = entry.pci_address().or_else(|| rdma_address(Path::new(RDMA_DEVICES), &entry.name()));
+        if let Some(address) = address.filter(|address| !addresses.contains(address)) {
             candidates.push(entry);
             addresses.push(address);
         }
@@ -28,6 +30,11 @@ pub fn choose<'a>(catalogue: &'a Catalogue, options: &EndpointOptions) -> Option
     let nics: Vec<_> = addresses.iter().map(locate).collect();
     let device = options.pci_address.as_ref().map(locate).unwrap_or_default();
     Some(nearest(&device, &nics, options.local_rank).map_or(best, |index| candidates[index]))
+}
+
+/// The PCI address of the RDMA device `name`, which `verbs` does not report in most releases.
+fn rdma_address(devices: &Path, name: &str) -> Option<String> {
+    Some(devices.join(name).join("device").read_link().ok()?.file_name()?.to_str()?.into())
 }
 
 /// Where a PCI function is, as far as is known.
@@ -74,6 +81,15 @@ mod tests {
         assert_eq!(nearest(&place("root1/c/gpu", 1), &nics, 0), Some(2));
         assert_eq!(nearest(&place("root2/d/gpu", 0), &nics, 1), Some(0));
         assert_eq!([0, 1, 2].map(|rank| nearest(&place("root3/e/gpu", 1), &nics, rank)), [1, 2, 1].map(Some));
+    }
+
+    #[test]
+    fn an_rdma_device_has_the_address_that_its_link_ends_in() {
+        let devices = tempfile::tempdir().unwrap();
+        std::fs::create_dir(devices.path().join("mlx5_3")).unwrap();
+        std::os::unix::fs::symlink("../../../0000:5e:00.0", devices.path().join("mlx5_3/device")).unwrap();
+        assert_eq!(rdma_address(devices.path(), "mlx5_3").as_deref(), Some("0000:5e:00.0"));
+        assert_eq!(rdma_address(devices.path(), "eth0"), None);
     }
 
     #[test]

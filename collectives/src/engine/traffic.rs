@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::exec::status::Stall;
-use weftline_hal_core::net::{Completion, Request};
+use weftline_hal_core::net::{Completion, DeviceMemory, Request};
 use weftline_hal_core::plan::Message;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
@@ -280,7 +280,8 @@ impl Traffic {
 /// The length of the message with `token`.
 fn message_size(order: &Order, token: u64) -> Bytes {
     Bytes(match (token & APART != 0, order.flags & Order::MIRRORED != 0) {
-        (true, _) => order.size as usize,
+        // A mirrored slot is far longer than that.
+        (true, _) => (order.size as usize).max(DeviceMemory::LEAST_MESSAGE.0),
         (false, true) => size_of::<Stamp>(),
         (false, false) => size_of::<Stamp>() + order.size as usize,
     })

@@ -6,6 +6,7 @@ mod domains;
 mod multicast;
 mod network;
 mod network_trial;
+mod on_device;
 mod settings;
 mod switch_trial;
 

@@ -8,6 +8,7 @@ use weftline_hal_core::net::{DeviceMemory, EndpointOptions, Provider};
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
 use super::network_trial;
+use super::on_device::OnDevice;
 use crate::config::{Config, Features};
 use crate::engine::{Engine, Line};
 use crate::geometry::Geometry;
@@ -159,11 +160,14 @@ fn new_line(
     let staging: Arc<dyn Staging> = memory.staging(size)?.into();
     let mirror: Option<Arc<dyn Mapping>> =
         is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
-    if let Some(mirror) = &mirror {
+    let endpoint = if let Some(mirror) = &mirror {
         let (backend, ordinal) = (&hub.device.info().backend, memory.rdma()?.ordinal());
         options.device_memory = Some(DeviceMemory::new(backend, ordinal, mirror.address(), size));
-    }
-    let mut line = Line { endpoint: provider.open(&options)?, staging, mirror };
+        Box::new(OnDevice::open(&hub.device, provider, &options)?)
+    } else {
+        provider.open(&options)?
+    };
+    let mut line = Line { endpoint, staging, mirror };
     // SAFETY: each owner is the memory itself, which the line drops after the endpoint.
     unsafe {
         line.endpoint.register(line.staging.host(), size, Arc::new(line.staging.clone()))?;

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use weftline_hal_core::net::{Endpoint, Request};
+use weftline_hal_core::net::{DeviceMemory, Endpoint, Request};
 use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
 
 use crate::engine::{Engine, Line};
@@ -14,7 +14,7 @@ use crate::hub::Hub;
 /// A provider that cannot carry the trial messages in this time is passed over.
 const TRIAL_TIME: Duration = Duration::from_secs(20);
 /// Providers move short and long messages in different ways, so one of each is tried.
-const TRIAL_SIZES: [usize; 2] = [8, 96 << 10];
+const TRIAL_SIZES: [usize; 2] = [DeviceMemory::LEAST_MESSAGE.0, 96 << 10];
 const TRIAL_TOTAL: usize = TRIAL_SIZES[0] + TRIAL_SIZES[1];
 const _: () = assert!(2 * TRIAL_TOTAL <= Engine::SPARE.0);
 

@@ -103,6 +103,9 @@ pub trait Rdma: Send + Sync {
 
     /// Makes what a NIC has finished writing visible to plans that are running.
     fn flush(&self) -> Result<()>;
+
+    /// Runs `work` with the device current on this thread, for a network library that calls the vendor's API.
+    fn within(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 }
 
 /// Memory at an address.

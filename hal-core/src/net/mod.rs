@@ -56,7 +56,8 @@ pub struct EndpointOptions {
     pub timeout: Duration,
     /// Memory that will be [registered](Endpoint::register), and that the host cannot dereference. It is
     /// set on all ranks or none, and only if [`Provider::device_memory`] allows it. A message from such
-    /// memory is received into such memory.
+    /// memory is received into such memory, and has at least [`DeviceMemory::LEAST_MESSAGE`]. The endpoint
+    /// is opened, used and dropped [within](crate::memory::Rdma::within) the device.
     pub device_memory: Option<DeviceMemory>,
 }
 
@@ -75,6 +76,9 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
+    /// A NIC may return a shorter message inside its completion, for the CPU to copy into place.
+    pub const LEAST_MESSAGE: Bytes = Bytes(128);
+
     /// The range with these fields.
     pub fn new(backend: impl Into<String>, ordinal: usize, address: Address, size: Bytes) -> Self {
         Self { backend: backend.into(), ordinal, address, size }

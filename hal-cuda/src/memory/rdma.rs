@@ -1,6 +1,7 @@
 //! GPUDirect RDMA: whether a NIC can reach the GPU's memory, and when kernels see what it wrote.
 
 use weftline_hal_core::memory::Rdma;
+use weftline_hal_core::reaper::Pass;
 use weftline_hal_core::{Error, Result};
 
 use crate::context::Context;
@@ -44,5 +45,12 @@ impl Rdma for CudaRdma {
             }?;
         }
         Ok(())
+    }
+
+    fn within(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        // A forked child must not call the driver, and nobody may while it shuts down.
+        let pass = Pass::take().filter(|_| !self.context.is_inherited());
+        let _entered = pass.as_ref().map(|_| self.context.enter()).transpose()?;
+        work()
     }
 }

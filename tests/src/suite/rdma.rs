@@ -48,10 +48,18 @@ impl Provider for Nic {
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {
         let tcp = TcpProvider.open(options)?;
         let Some(range) = options.device_memory.clone() else { return Ok(tcp) };
+        assert_entered(&*self.device);
         let twin = self.device.memory().staging(range.size)?.into();
         let nic =
             Self { device: self.device.clone(), corrupts: self.corrupts, delivered: self.delivered.clone() };
         Ok(Box::new(Copier { tcp, nic, range, twin, receives: HashMap::new() }))
+    }
+}
+
+/// libfabric calls CUDA in whatever context is current.
+fn assert_entered(device: &dyn Device) {
+    if device.info().backend == "cuda" {
+        assert!(cudarc::driver::result::ctx::get_current().unwrap().is_some(), "no context is current");
     }
 }
 
@@ -81,6 +89,7 @@ impl Endpoint for Copier {
     }
 
     unsafe fn register(&mut self, data: NonNull<u8>, size: Bytes, owner: Keep) -> Result<()> {
+        assert_entered(&*self.nic.device);
         // SAFETY: the caller's promise, and the twin outlives the endpoint.
         unsafe {
             match self.range.holds(data) {
@@ -106,6 +115,7 @@ impl Endpoint for Copier {
 
     unsafe fn receive(&mut self, from: Option<Rank>, mut request: Request) -> Result<()> {
         if self.range.holds(request.data) {
+            assert!(request.size >= DeviceMemory::LEAST_MESSAGE, "the CPU would copy {}", request.size);
             self.receives.entry(request.token).or_default().push(request);
             request.data = self.in_twin(request.data);
         }
@@ -114,6 +124,7 @@ impl Endpoint for Copier {
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {
+        assert_entered(&*self.nic.device);
         let known = finished.len();
         self.tcp.poll(finished)?;
         for done in &finished[known..] {
@@ -156,6 +167,8 @@ fn verify(suite: &Suite, corrupter: Option<usize>, disabled: Features) -> usize 
     let mut draw = world.draw(suite);
     let mut cases = draw.several(&Form::ALL, Form::ALL.len(), 0..=64 * KIB);
     cases.extend(draw.several(&Form::ALL, Form::ALL.len(), MIB..=2 * MIB));
+    // Ragged parts are cut blindly into long chunks, of which these fill only the start.
+    cases.extend(draw.several(&Form::ALL, Form::ALL.len(), 1..=16));
     world.verify(&cases);
     delivered.load(Ordering::Relaxed)
 }

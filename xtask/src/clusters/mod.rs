@@ -99,9 +99,9 @@ impl<'a> Runner<'a> {
         Job::new(self.programs.join(name)).arguments(arguments)
     }
 
-    /// The conformance suite: every test, with a tenth of its cases.
+    /// The conformance suite: every test, with a tenth of its cases unless the slow scenarios run too.
     fn suite(&self, arguments: &str) -> Job {
-        self.program("conformance", arguments).argument("--quick")
+        self.program("conformance", arguments).arguments(if self.slow { "" } else { "--quick" })
     }
 
     /// An all-reduce of a short and a long message, whose report is JSON.

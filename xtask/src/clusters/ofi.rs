@@ -29,6 +29,12 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         let job = with_psm3(runner.suite("--net ofi:psm3 --net-only"))?.env("PSM3_DEVICES", "self,shm");
         Cluster::new(1)?.run_ranks(&[3], |_| job.clone())?[0].passed_tests()
     });
+    // In this round, one rank closes while another still wants a long message from it.
+    runner.scenario("ofi::psm3::closing_in_the_middle_of_a_message_is_harmless", |runner| {
+        let round = runner.program("chaos", "--net ofi:psm3,tcp --seed 875 --rounds 1");
+        let (round, host) = (with_psm3(round)?.env("PSM3_DEVICES", "self,shm"), Cluster::new(1)?);
+        (0..10).try_for_each(|_| host.on(0, round.clone()).run()?.succeeded().map(drop))
+    });
     runner.scenario("ofi::psm3::the_chosen_algorithms_on_hosts_of_2_and_2", |runner| {
         let env = with_psm3(Job::new("env"))?;
         runner.suite_across_hosts(&[2, 2], |job| env.clone().running(job.argument("chosen")), "ofi:psm3")

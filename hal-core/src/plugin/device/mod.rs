@@ -96,6 +96,7 @@ interface! {
 
         ref fn rdma() -> usize { Ok(this.memory().rdma()?.ordinal()) }
         ref fn rdma_flush() -> () { this.memory().rdma()?.flush() }
+        ref fn rdma_within(work: Callback) -> () { this.memory().rdma()?.within(&mut || work.call()) }
 
         ref fn multicast() -> () { Ok(this.memory().multicast().map(drop)?) }
         ref fn multicast_reduces(what: Json<(DataType, Operator)>) -> bool { Ok(this.memory().multicast()?.reduces(what.0.0, what.0.1)) }

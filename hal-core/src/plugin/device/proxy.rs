@@ -169,6 +169,10 @@ impl Rdma for RemoteDevice {
     fn flush(&self) -> Result<()> {
         self.0.rdma_flush()
     }
+
+    fn within(&self, mut work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.0.rdma_within(Callback::new(&mut work))
+    }
 }
 
 #[deny(clippy::missing_trait_methods)]
