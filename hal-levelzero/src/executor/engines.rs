@@ -1,7 +1,6 @@
 //! A tile's engines, and what each is used for. Lists on one engine may hold each other up.
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use weftline_hal_core::{Error, Result};
 
@@ -11,13 +10,14 @@ use crate::tiles::Tile;
 /// Engines of one group, which are handed out in turn.
 pub struct Group {
     ordinal: u32,
-    indices: Range<u32>,
-    next: AtomicU32,
+    indices: Vec<u32>,
+    next: AtomicUsize,
 }
 
 impl Group {
-    fn new(ordinal: usize, indices: Range<u32>) -> Option<Self> {
-        (!indices.is_empty()).then(|| Self { ordinal: ordinal as u32, indices, next: AtomicU32::new(0) })
+    fn new(ordinal: usize, indices: impl Iterator<Item = u32>) -> Option<Self> {
+        let group = Self { ordinal: ordinal as u32, indices: indices.collect(), next: AtomicUsize::new(0) };
+        (group.size() != 0).then_some(group)
     }
 
     pub fn size(&self) -> usize {
@@ -26,8 +26,7 @@ impl Group {
 
     /// The ordinal and the index of the next engine.
     pub fn pick(&self) -> (u32, u32) {
-        let turn = self.next.fetch_add(1, Ordering::Relaxed) % self.indices.len() as u32;
-        (self.ordinal, self.indices.start + turn)
+        (self.ordinal, self.indices[self.next.fetch_add(1, Ordering::Relaxed) % self.size()])
     }
 }
 
@@ -35,7 +34,7 @@ pub struct Engines {
     pub compute: Group,
     /// The main copy engine serves the host's reads and writes alone, so that they wait for no plan.
     pub host: Option<Group>,
-    /// The first of the other copy engines, which on a Max card drive its links. Its copies wait for kernels.
+    /// The first of the spare copy engines, which on a Max card drive its links. Its copies wait for kernels.
     pub moves: Option<Group>,
     /// The rest of them, for the copies that kernels wait for.
     pub ferries: Option<Group>,
@@ -60,14 +59,16 @@ impl Engines {
         let compute = sized(computes, computes).find_map(|(ordinal, count)| Group::new(ordinal, 0..count));
         let mut copiers = sized(copies, computes | copies);
         let (main, other) = (copiers.next(), copiers.next());
+        // On a Max card the driver spreads the main engine's large copies over the link engines with even
+        // indices, waits and all. A copy that a kernel needs could queue there behind a wait for that kernel.
         let spare = other
-            .map(|(ordinal, count)| (ordinal, 0, count))
-            .or(main.map(|(ordinal, count)| (ordinal, 1, count)));
+            .map(|(ordinal, count)| (ordinal, (1..count).step_by(2)))
+            .or(main.map(|(ordinal, count)| (ordinal, (1..count).step_by(1))));
         Ok(Self {
             compute: compute.ok_or_else(|| Error::unsupported("the tile has no compute engine"))?,
             host: main.and_then(|(ordinal, _)| Group::new(ordinal, 0..1)),
-            moves: spare.and_then(|(ordinal, first, end)| Group::new(ordinal, first..end.min(first + 1))),
-            ferries: spare.and_then(|(ordinal, first, end)| Group::new(ordinal, first + 1..end)),
+            moves: spare.clone().and_then(|(ordinal, indices)| Group::new(ordinal, indices.take(1))),
+            ferries: spare.and_then(|(ordinal, indices)| Group::new(ordinal, indices.skip(1))),
         })
     }
 }

@@ -46,12 +46,14 @@ struct Shared {
     status: Arc<dyn Staging>,
     /// How many launches will ask.
     launches: AtomicU64,
+    is_copying: AtomicBool,
     is_closing: AtomicBool,
     gpu: Arc<Gpu>,
 }
 
 impl Ferry {
-    /// `None` if the rank has no peer to copy to, or the tile no engines for that.
+    /// `None` if the rank has no peer to copy to, or the tile no engine for each. Links would then idle,
+    /// whereas the kernel loads them all at once.
     pub fn new(gpu: &Arc<Gpu>, binding: &Binding) -> Result<Option<Self>> {
         let lists = gpu.streams.ferry_lists(binding.arenas.len() - 1)?;
         if lists.is_empty() {
@@ -62,6 +64,7 @@ impl Ferry {
             desk: Pinned::new(&gpu.context, Bytes(size_of::<Desk>()))?,
             status: binding.status.clone(),
             launches: AtomicU64::new(0),
+            is_copying: AtomicBool::new(false),
             is_closing: AtomicBool::new(false),
             gpu: gpu.clone(),
         };
@@ -108,10 +111,15 @@ impl Ferry {
             *(job + Bytes(offset_of!(JobRecord, flags))).pointer::<u8>() |= IS_FERRIED;
             *(job + Bytes(offset_of!(JobRecord, scalar))).pointer::<u64>() = self.shared.desk.address.0;
         }
-        launch()?;
+        // An append to a synchronous list returns only once the kernel has had its answer.
         self.shared.launches.fetch_add(1, Ordering::Relaxed);
         thread.thread().unpark();
-        Ok(())
+        launch().inspect_err(|_| _ = self.shared.launches.fetch_sub(1, Ordering::Relaxed))
+    }
+
+    /// Whether engines may be using a launch's buffers. After a failure, that can outlast its kernel.
+    pub fn is_copying(&self) -> bool {
+        self.shared.is_copying.load(Ordering::SeqCst)
     }
 }
 
@@ -140,7 +148,9 @@ impl Shared {
                         tracing::warn!("the kernel makes a copy instead of an engine: {error}")
                     })
                 };
+                self.is_copying.store(true, Ordering::SeqCst);
                 let is_refused = status.is_stopped() || copy().is_err();
+                self.is_copying.store(false, Ordering::SeqCst);
                 desk.answer.store(answered << 1 | u64::from(is_refused), Ordering::Release);
             } else if answered < self.launches.load(Ordering::Relaxed) {
                 std::thread::park_timeout(PAUSES[usize::from(status.is_stopped())]);

@@ -73,9 +73,13 @@ impl History {
         self.launches.back().is_some_and(|last| last.ended.is_pending())
     }
 
-    /// What only ended work has kept alive, for the caller to drop outside its lock.
+    /// Whether anything is alive only for these launches.
+    pub fn would_free(&self) -> bool {
+        self.keeps.iter().any(|keep| Arc::strong_count(keep) == 1)
+    }
+
+    /// What the launches have kept alive, for the caller to drop outside its lock once they have ended.
     pub fn take_keeps(&mut self) -> Vec<Keep> {
-        let would_free = self.keeps.iter().any(|keep| Arc::strong_count(keep) == 1);
-        if would_free && !self.is_busy() { self.keeps.drain(..).collect() } else { Vec::new() }
+        self.keeps.drain(..).collect()
     }
 }

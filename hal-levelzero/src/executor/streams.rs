@@ -56,11 +56,12 @@ impl Streams {
             .transpose()
     }
 
-    /// At most `most` lists for a [ferry](super::ferry), each on an engine of its own.
-    pub fn ferry_lists(&self, most: usize) -> Result<Vec<List>> {
-        let engines =
-            self.engines.ferries.iter().flat_map(|group| std::iter::repeat_n(group, group.size().min(most)));
-        engines.map(|group| lists::create(&self.context, self.tile, group)).collect()
+    /// `count` lists for a [ferry](super::ferry), each on an engine of its own, or none if there are too few.
+    pub fn ferry_lists(&self, count: usize) -> Result<Vec<List>> {
+        let Some(group) = self.engines.ferries.as_ref().filter(|group| group.size() >= count) else {
+            return Ok(Vec::new());
+        };
+        (0..count).map(|_| lists::create(&self.context, self.tile, group)).collect()
     }
 
     pub fn event(&self) -> Result<Event> {

@@ -11,6 +11,9 @@
 //! | `STAND_IN_API` | The minor version of the API to have, if not 15 |
 //! | `STAND_IN_GROUP` | The most items in a work-group, if not 32 |
 //! | `STAND_IN_NO_XE_LINK` | If set, only PCIe joins the cards |
+//! | `STAND_IN_NO_PEER_COPIES` | If set, engines refuse copies between tiles |
+//! | `STAND_IN_SYNCHRONOUS` | If set, an append to a compute list waits for its command |
+//! | `STAND_IN_LOST_WHILE_EXISTS` | The device is lost while this file exists |
 //!
 //! Every entry point relies on its caller for valid pointers, as the specification describes them.
 

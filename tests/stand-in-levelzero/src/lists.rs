@@ -34,6 +34,7 @@ pub struct List {
     pub context: usize,
     pub tile: usize,
     pub computes: bool,
+    is_synchronous: bool,
     /// Held during an append.
     queue: Mutex<Sender<Command>>,
     unfinished: Arc<AtomicUsize>,
@@ -53,6 +54,9 @@ impl List {
             (!signal.is_null()).then(|| Event::for_command(signal, self.context, true)).transpose()?;
         self.unfinished.fetch_add(1, Ordering::SeqCst);
         queue.send(Command { work, waits, signal }).unwrap();
+        while self.is_synchronous && self.unfinished.load(Ordering::SeqCst) != 0 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         Ok(())
     }
 }
@@ -87,12 +91,14 @@ entry_points! {
         let ze_command_queue_desc_t { ordinal, index, flags, mode, .. } =
             *unsafe { tagged(description, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC) }?;
         require!(ENGINES.get(ordinal as usize).is_some_and(|&count| index < count), "there is no engine {ordinal}.{index}");
+        require!(ordinal != 2 || index % 2 == 1, "the main copy engine's waits can hold up link engine {index}");
         require!(mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, "appends to a list of this mode may block");
         let is_in_order = flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0;
         require!(!is_in_order || machine::api() >= 7, "this version has no lists that are in order");
         let ((queue, commands), unfinished) = (channel(), Arc::new(AtomicUsize::new(0)));
         let (context, tile) = (context(owner)?, tile(device)?);
-        let list = List { context, tile, computes: ordinal == 0, queue: Mutex::new(queue), unfinished: unfinished.clone() };
+        let is_synchronous = ordinal == 0 && std::env::var_os("STAND_IN_SYNCHRONOUS").is_some();
+        let list = List { context, tile, computes: ordinal == 0, is_synchronous, queue: Mutex::new(queue), unfinished: unfinished.clone() };
         std::thread::spawn(move || serve(&commands, &unfinished, is_in_order));
         // SAFETY: the caller's pointer.
         unsafe { give(result, objects::add::<List, _>(context, list)) }

@@ -177,17 +177,26 @@ pub fn copy_engines_make_the_long_copies_of_registered_collectives(suite: &Suite
     Ok(())
 }
 
-pub fn the_kernel_makes_the_copies_that_an_engine_refuses(suite: &Suite) -> Outcome {
+/// Two processes all-gather long parts, rank 0 with `variable` set. Each one's engines must copy `parts[rank]`.
+fn gather_with(suite: &Suite, variable: &str, parts: [usize; 2]) -> Outcome {
     need_stand_in(suite)?;
     let prepare = |rank: usize, command: &mut std::process::Command| {
-        command.envs((rank == 0).then_some(("STAND_IN_NO_PEER_COPIES", "1")));
+        command.envs((rank == 0).then_some((variable, "1")));
     };
     suite.in_prepared_processes(2, prepare, || {
         let world = suite.setup(2).connect();
         let case = world.draw(suite).case(Form::AllGather, DataType::U8, Operator::Sum, 4 * MIB);
         let counts = Counts::during(|| world.verify(&[case.stored(Storage::Registered)]));
-        assert_eq!(counts.engine_bytes_between_tiles, (own_rank(suite) * 4 * MIB) as u64);
+        assert_eq!(counts.engine_bytes_between_tiles, (parts[own_rank(suite)] * 4 * MIB) as u64);
     })
+}
+
+pub fn the_kernel_makes_the_copies_that_an_engine_refuses(suite: &Suite) -> Outcome {
+    gather_with(suite, "STAND_IN_NO_PEER_COPIES", [0, 1])
+}
+
+pub fn copy_engines_serve_a_synchronous_list(suite: &Suite) -> Outcome {
+    gather_with(suite, "STAND_IN_SYNCHRONOUS", [1, 1])
 }
 
 pub fn a_lost_device_ends_a_completion(suite: &Suite) -> Outcome {

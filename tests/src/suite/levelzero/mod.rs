@@ -31,6 +31,7 @@ tests! {
         tiles_are_devices_under_every_hierarchy_and_mask,
         cards_without_xe_link_use_pcie,
         the_kernel_makes_the_copies_that_an_engine_refuses,
+        copy_engines_serve_a_synchronous_list,
         a_lost_device_ends_a_completion,
         an_old_loader_and_an_old_driver_work,
         work_groups_of_1024_items_are_right,
