@@ -20,6 +20,8 @@ pub struct Model {
     xelink: LinkFigures,
     xelink_mdfi: LinkFigures,
     pub(crate) network: NetworkFigures,
+    /// It stands in for `network` in a job on the plain TCP provider.
+    tcp: NetworkFigures,
     /// The share of its bandwidth that traffic keeps when it crosses from one NUMA node to another.
     pub(crate) cross_numa: f64,
 }
@@ -66,6 +68,7 @@ impl Default for Model {
             xelink: link(1.0, 4.7, 2.5, 60.0),
             xelink_mdfi: link(1.5, 4.7, 1.25, 60.0),
             network: NetworkFigures { latency_us: 9.6, message_us: 2.0, bandwidth_gbs: 48.0 },
+            tcp: NetworkFigures { latency_us: 9.0, message_us: 8.0, bandwidth_gbs: 4.0 },
             cross_numa: 0.5,
         }
     }
@@ -86,6 +89,11 @@ impl Model {
         let changes = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
         overlay(&mut figures, changes, "the file")?;
         serde_json::from_value(figures).map_err(invalid)
+    }
+
+    /// The model for a job whose network is `provider`.
+    pub(crate) fn over(&self, provider: Option<&str>) -> Self {
+        Self { network: if provider == Some("tcp") { self.tcp } else { self.network }, ..self.clone() }
     }
 
     /// The figures of a link inside a domain.
@@ -139,6 +147,14 @@ mod tests {
         let mut expected = Model::default();
         expected.network.bandwidth_gbs = 12.0;
         assert_eq!(Model::from_json(r#"{"network": {"bandwidth_gbs": 12}}"#).unwrap(), expected);
+    }
+
+    #[test]
+    fn plain_tcp_has_figures_of_its_own() {
+        let model = Model::from_json(r#"{"tcp": {"bandwidth_gbs": 1}}"#).unwrap();
+        let bandwidths =
+            [Some("tcp"), Some("ofi:verbs"), None].map(|net| model.over(net).network.bandwidth_gbs);
+        assert_eq!(bandwidths, [1.0, 48.0, 48.0]);
     }
 
     #[test]

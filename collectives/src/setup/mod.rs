@@ -131,7 +131,7 @@ fn run_stages(hub: &Arc<Hub>, config: &Config) -> Result<Ready> {
     let policy = Policy {
         forced: config.algorithm,
         reproducible: config.reproducible,
-        model: config.model.clone(),
+        model: config.model.over(network.as_deref()),
         switch_reduces,
     };
     let planner = Planner::new(topology.clone(), hub.rank, geometry, agreed.limits, policy);
