@@ -35,6 +35,8 @@ struct Entrant {
 
 pub fn measure() -> Result<Record> {
     let (entrants, host, mut samples) = (entrants()?, Cluster::new(1)?, Vec::new());
+    // Weftline chooses this for itself on loopback, where a default that paces would slow only the others.
+    host.shell(0, "echo reno > /proc/sys/net/ipv4/tcp_congestion_control")?;
     for round in 1..=ROUNDS {
         println!("round {round} of {ROUNDS}");
         for (bytes, calls) in SIZES {
