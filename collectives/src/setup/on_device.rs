@@ -31,7 +31,10 @@ impl OnDevice {
     }
 
     fn call(&mut self, mut work: impl FnMut(&mut dyn Endpoint) -> Result<()>) -> Result<()> {
-        within(&*self.device, || self.endpoint.as_deref_mut().map_or(Ok(()), |endpoint| work(endpoint)))
+        within(&*self.device, || match self.endpoint.as_deref_mut() {
+            Some(endpoint) => work(endpoint),
+            None => Ok(()),
+        })
     }
 }
 
