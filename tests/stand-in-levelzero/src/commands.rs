@@ -1,13 +1,15 @@
 //! What can be appended to a list.
 
 use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::mm::ProtFlags;
 use weftline_level_zero_sys::*;
 
 use crate::kernels::Kernel;
 use crate::lists::List;
-use crate::report::{Count, Outcome, Refusal};
+use crate::report::{Count, Outcome, Refusal, note};
 use crate::{memory, objects};
 
 /// Checks a range that a command uses, and says whose memory it is: a tile's, or else the host's.
@@ -25,6 +27,19 @@ fn home(list: &List, start: usize, size: usize, access: ProtFlags) -> Outcome<Op
     Ok(first.tiles.map(|[_, home]| home))
 }
 
+/// Creates `gate` and waits until it is removed. Says whether the memory at `addresses` is still there.
+fn hold(gate: &Path, context: usize, addresses: [usize; 2]) -> bool {
+    std::fs::write(gate, "").unwrap();
+    while gate.exists() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let is_there = addresses.iter().all(|&address| memory::region_at(context, address).is_some());
+    if !is_there {
+        note("a copy's memory was freed before the copy ran");
+    }
+    is_there
+}
+
 entry_points! {
     fn zeCommandListAppendBarrier(list: ze_command_list_handle_t, signal: ze_event_handle_t, count: u32, waits: *mut ze_event_handle_t) {
         // SAFETY: the caller's events.
@@ -37,16 +52,25 @@ entry_points! {
     ) {
         let (list, target, source) = (objects::get::<List>(list)?, target as usize, source as usize);
         require!(target.abs_diff(source) >= size, "the source and the target overlap");
+        let mut gate = None;
         match (home(&list, target, size, ProtFlags::WRITE)?, home(&list, source, size, ProtFlags::READ)?) {
             (Some(to), Some(from)) if to != from && std::env::var_os("STAND_IN_NO_PEER_COPIES").is_some() => {
                 return Err(Refusal::Answer(ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY));
             }
-            (Some(to), Some(from)) if to != from && !list.computes => Count::PeerBytes.add(size),
+            (Some(to), Some(from)) if to != from && !list.computes => {
+                Count::PeerBytes.add(size);
+                gate = std::env::var_os("STAND_IN_HOLD_PEER_COPIES").map(PathBuf::from);
+            }
             (Some(_), Some(_)) => {}
             _ => Count::HostBytes.add(size),
         }
-        // SAFETY: the caller keeps both ranges valid until the command has ended, and they are apart.
-        let work = move || unsafe { (target as *mut u8).copy_from_nonoverlapping(source as *const u8, size) };
+        let context = list.context;
+        let work = move || {
+            if gate.is_none_or(|gate| hold(&gate, context, [source, target])) {
+                // SAFETY: the caller keeps both ranges valid until the command has ended, and they are apart.
+                unsafe { (target as *mut u8).copy_from_nonoverlapping(source as *const u8, size) };
+            }
+        };
         // SAFETY: the caller's events.
         unsafe { list.append(Some(Box::new(work)), (signal, count, waits)) }
     }

@@ -12,6 +12,7 @@
 //! | `STAND_IN_GROUP` | The most items in a work-group, if not 32 |
 //! | `STAND_IN_NO_XE_LINK` | If set, only PCIe joins the cards |
 //! | `STAND_IN_NO_PEER_COPIES` | If set, engines refuse copies between tiles |
+//! | `STAND_IN_HOLD_PEER_COPIES` | An engine's copy between tiles creates this file, and waits until it is removed |
 //! | `STAND_IN_SYNCHRONOUS` | If set, an append to a compute list waits for its command |
 //! | `STAND_IN_LOST_WHILE_EXISTS` | The device is lost while this file exists |
 //!

@@ -1,15 +1,14 @@
-//! The backend as a guest of a program that has Level Zero objects of its own, and where its data travels.
+//! The backend as a guest of a program that has Level Zero objects of its own.
 
 use std::ptr::NonNull;
 
 use weftline::levelzero::LevelZeroBackend;
 use weftline::{Address, Buffers, Bytes, DataType, ErrorKind, Operation, Operator};
 
-use super::client::{Client, Counts};
+use super::client::Client;
 use super::{need_level_zero, need_stand_in, own_rank};
 use crate::harness::{Outcome, Skip, Suite};
-use crate::model::{Form, Storage};
-use crate::suite::{MIB, assert_error, eventually};
+use crate::suite::{assert_error, eventually};
 
 pub fn calls_are_ordered_on_the_callers_list_in_the_callers_context(suite: &Suite) -> Outcome {
     const COUNT: usize = 100_001;
@@ -110,93 +109,6 @@ pub fn memory_reaches_past_4_gib(suite: &Suite) -> Outcome {
     });
     assert_error(suite.device(0).memory().allocate(Bytes(1 << 50)), ErrorKind::Exhausted, &["tile 0 has"]);
     Ok(())
-}
-
-/// Tile 0 reaches tiles 1, 2 and 3 over each of the three kinds of link.
-pub fn large_transfers_between_tiles_stay_off_the_host(suite: &Suite) -> Outcome {
-    const SIZE: usize = 4 * MIB;
-    need_stand_in(suite)?;
-    let world = suite.setup(4).connect();
-    assert_eq!(world.players[0].network(), None);
-    let (buffers, windows) =
-        (world.buffers::<u8>(SIZE), world.each(|player| player.window::<u8>(SIZE).unwrap()));
-    let mut data = vec![0; SIZE];
-    suite.rng(()).fill(&mut data);
-    buffers.of(&world.players[0]).write(0, &data).unwrap();
-
-    let between_tiles = |launches, engine_bytes_between_tiles| Counts {
-        launches,
-        engine_bytes_between_tiles,
-        bytes_to_or_from_host: 0,
-        pinned_bytes: 0,
-    };
-    let sends = Counts::during(|| {
-        world.each(|player| match (player.index, &mut *buffers.of(player)) {
-            (0, buffer) => {
-                (1..4).for_each(|to| player.call(Operation::send(Buffers::input(buffer), to)).unwrap())
-            }
-            (_, buffer) => player.call(Operation::receive(Buffers::output(buffer), 0)).unwrap(),
-        });
-    });
-    assert_eq!(sends, between_tiles(6, 0));
-    let puts = Counts::during(|| {
-        let (player, buffer) = (&world.players[0], buffers.of(&world.players[0]));
-        (1..4).for_each(|to| player.call(Operation::put(&*buffer, &windows[0], to, 0)).unwrap());
-    });
-    assert_eq!(puts, between_tiles(0, 3 * SIZE as u64));
-
-    for player in &world.players[1..] {
-        let [mut received, mut put] = [(); 2].map(|()| vec![0; SIZE]);
-        buffers.of(player).read(0, &mut received).and(windows[player.index].read(0, &mut put)).unwrap();
-        assert!(received == data && put == data, "{} has other data", player.rank());
-    }
-    Ok(())
-}
-
-pub fn copy_engines_make_the_long_copies_of_registered_collectives(suite: &Suite) -> Outcome {
-    const PART: usize = 4 * MIB + 3;
-    need_stand_in(suite)?;
-    let world = suite.setup(3).forcing(weftline::Algorithm::OneShot).connect();
-    let mut draw = world.draw(suite);
-    // The form, whether the last rank's buffers are registered too, and the parts that cross between tiles.
-    for (form, is_registered, parts) in [
-        (Form::AllGather, true, 6),
-        (Form::AllGather, false, 0),
-        (Form::AllToAll, true, 6),
-        (Form::Scatter, true, 2),
-        (Form::ReduceScatter, true, 0),
-    ] {
-        let mut case = draw.case(form, DataType::U8, Operator::Sum, PART).stored(Storage::Registered);
-        case.manners.iter_mut().for_each(|manner| manner.in_place &= form != Form::AllToAll);
-        if !is_registered {
-            case.manners[2].storage = Storage::Ordinary;
-        }
-        let counts = Counts::during(|| world.verify(&[case]));
-        assert_eq!(counts.engine_bytes_between_tiles, parts * PART as u64, "{form:?}");
-    }
-    Ok(())
-}
-
-/// Two processes all-gather long parts, rank 0 with `variable` set. Each one's engines must copy `parts[rank]`.
-fn gather_with(suite: &Suite, variable: &str, parts: [usize; 2]) -> Outcome {
-    need_stand_in(suite)?;
-    let prepare = |rank: usize, command: &mut std::process::Command| {
-        command.envs((rank == 0).then_some((variable, "1")));
-    };
-    suite.in_prepared_processes(2, prepare, || {
-        let world = suite.setup(2).connect();
-        let case = world.draw(suite).case(Form::AllGather, DataType::U8, Operator::Sum, 4 * MIB);
-        let counts = Counts::during(|| world.verify(&[case.stored(Storage::Registered)]));
-        assert_eq!(counts.engine_bytes_between_tiles, (parts[own_rank(suite)] * 4 * MIB) as u64);
-    })
-}
-
-pub fn the_kernel_makes_the_copies_that_an_engine_refuses(suite: &Suite) -> Outcome {
-    gather_with(suite, "STAND_IN_NO_PEER_COPIES", [0, 1])
-}
-
-pub fn copy_engines_serve_a_synchronous_list(suite: &Suite) -> Outcome {
-    gather_with(suite, "STAND_IN_SYNCHRONOUS", [1, 1])
 }
 
 pub fn a_lost_device_ends_a_completion(suite: &Suite) -> Outcome {

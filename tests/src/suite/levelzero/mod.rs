@@ -2,6 +2,7 @@
 
 mod beside_host;
 mod client;
+mod engines;
 mod guest;
 mod simulated;
 mod strictness;
@@ -9,6 +10,7 @@ mod tiles;
 
 use self::beside_host::*;
 pub use self::client::note_end_to_stand_in;
+use self::engines::*;
 use self::guest::*;
 use self::simulated::*;
 use self::strictness::*;
@@ -32,6 +34,7 @@ tests! {
         cards_without_xe_link_use_pcie,
         the_kernel_makes_the_copies_that_an_engine_refuses,
         copy_engines_serve_a_synchronous_list,
+        memory_outlives_a_copy_whose_kernel_was_aborted,
         a_lost_device_ends_a_completion,
         an_old_loader_and_an_old_driver_work,
         work_groups_of_1024_items_are_right,
