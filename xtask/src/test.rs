@@ -65,7 +65,10 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         Backend::Host => "host",
         Backend::Cuda => "cuda",
         Backend::Levelzero => "levelzero",
-        Backend::Ofi => return clusters::main(Library::Ofi, arguments.filter.as_deref(), arguments.slow),
+        Backend::Ofi => {
+            let library = Library::Ofi { is_plugin: arguments.plugin };
+            return clusters::main(library, arguments.filter.as_deref(), arguments.slow);
+        }
         Backend::Mpi => return clusters::main(Library::Mpi, arguments.filter.as_deref(), arguments.slow),
     };
     if let Some(folder) = &arguments.bundle {

@@ -24,15 +24,18 @@ use crate::shell;
 #[derive(Clone, Copy)]
 pub enum Library {
     /// libfabric, and the plain TCP that it falls back to.
-    Ofi,
+    Ofi {
+        is_plugin: bool,
+    },
     Mpi,
 }
 
 pub fn main(library: Library, filter: Option<&str>, slow: bool) -> Result<()> {
     let mut runner = Runner::new(filter, slow)?;
     match library {
-        Library::Ofi => {
-            tcp::scenarios(&mut runner);
+        Library::Ofi { is_plugin } => {
+            // "auto" prefers a plug-in, but passes over the built-in libfabric where there is no fast NIC.
+            tcp::scenarios(&mut runner, if is_plugin { "ofi:tcp" } else { "tcp" });
             ofi::scenarios(&mut runner);
         }
         Library::Mpi => mpi::scenarios(&mut runner),

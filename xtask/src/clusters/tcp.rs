@@ -4,7 +4,8 @@ use super::Runner;
 use super::hosts::Cluster;
 use super::job::Job;
 
-pub(super) fn scenarios(runner: &mut Runner<'_>) {
+/// `automatic` is the provider that a job across hosts gets when it names none.
+pub(super) fn scenarios(runner: &mut Runner<'_>, automatic: &str) {
     runner.scenario("tcp::suite", |runner| {
         Cluster::alone(runner.suite("--net tcp --net-only"))?.passed_tests()
     });
@@ -48,12 +49,12 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         let endings = Cluster::new(2)?.try_ranks(&[2, 2], |rank, local_rank, size| {
             in_step(under_torchrun(runner.bench(""), rank, local_rank, size), rank / 2, 0, 2)
         })?;
-        endings[0].measured(4, Some("tcp"))
+        endings[0].measured(4, Some(automatic))
     });
 
     runner.scenario("tcp::sruns_variables_suffice_across_hosts", |runner| {
         let job = |rank, local_rank, size| in_step(runner.bench(""), rank, local_rank, size);
-        Cluster::new(2)?.try_ranks(&[1, 2], job)?[0].measured(3, Some("tcp"))
+        Cluster::new(2)?.try_ranks(&[1, 2], job)?[0].measured(3, Some(automatic))
     });
 }
 
