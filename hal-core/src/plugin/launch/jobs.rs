@@ -4,19 +4,20 @@ use std::any::Any;
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use super::Attached;
+use super::kept::{Kept, Loan};
 use crate::exec::channel::{Channels, Layout, Role};
 use crate::exec::{
     Batch, Call, Executor, Job, Keep, Parts, PeerArguments, Route, Scalar, Session, Span, Workers,
 };
 use crate::plan::{Lane, Plan, Step};
-use crate::plugin::object::{Object, Returned, attempt, foreign, receive};
+use crate::plugin::object::{Object, Remote, Returned, attempt, foreign, receive};
 use crate::plugin::value::{Blob, Cross, Json, Slice};
 use crate::{Address, Bytes, Count, Error, Member, Result, Signature, Stream};
 
-/// The most plans, and the most kept values, that a session remembers.
+/// The most plans that a session remembers.
 const REMEMBERED: usize = 1024;
 
 #[repr(C)]
@@ -78,7 +79,7 @@ impl RawJob {
         }
         unsafe extern "C" fn retain(this: *const c_void, out: *mut Object) -> Blob {
             // SAFETY: likewise for the kept value.
-            unsafe { attempt(out, || Ok((*this.cast::<Keep>()).clone().export())) }
+            unsafe { attempt(out, || Ok(Object::boxed(Box::new(Loan((*this.cast::<Keep>()).clone()))))) }
         }
         fn pointer<T>(value: Option<&T>) -> *const c_void {
             value.map_or(std::ptr::null(), |value| std::ptr::from_ref(value).cast())
@@ -163,8 +164,6 @@ pub fn with_raw_jobs(
 pub struct Workshop {
     jobs: Vec<Job>,
     plans: HashMap<u64, Arc<Plan>>,
-    /// Backends tell kept values apart by address, so one value has one stand-in at a time.
-    kept: HashMap<u64, Weak<dyn Any + Send + Sync>>,
     spare_spans: Vec<Vec<Span>>,
     spare_pairs: Vec<Vec<[u64; 2]>>,
 }
@@ -194,29 +193,21 @@ impl Workshop {
 
     /// # Safety
     /// As for [`Self::route`].
-    unsafe fn keep(&mut self, value: &Reference<Object>) -> Result<Option<Keep>> {
-        let known = self.kept.get(&value.id).and_then(Weak::upgrade);
-        if value.this.is_null() || known.is_some() {
-            return Ok(known);
-        }
+    unsafe fn keep(kept: &Kept, value: &Reference<Object>) -> Result<Option<Keep>> {
         // SAFETY: the caller's promise.
-        let keep = unsafe { Keep::import(receive(|out| (value.fetch)(value.this, out))?) }?;
-        if self.kept.len() >= REMEMBERED {
-            self.kept.retain(|_, keep| keep.strong_count() > 0);
-        }
-        self.kept.insert(value.id, Arc::downgrade(&keep));
-        Ok(Some(keep))
+        let fetch = || unsafe { Remote::new(receive(|out| (value.fetch)(value.this, out))?) };
+        (!value.this.is_null()).then(|| kept.get(value.id, fetch)).transpose()
     }
 
     /// # Safety
     /// As for [`Self::route`].
-    unsafe fn add(&mut self, raw: &RawJob) -> Result<()> {
+    unsafe fn add(&mut self, raw: &RawJob, kept: &Kept) -> Result<()> {
         // SAFETY: the caller's promise.
         let (spans, pairs, staged, direct, keep) = unsafe {
             let direct = (!raw.plans[1].this.is_null())
                 .then(|| self.route(&raw.plans[1], raw.chunks[1]))
                 .transpose()?;
-            let keep = [self.keep(&raw.keep[0])?, self.keep(&raw.keep[1])?];
+            let keep = [Self::keep(kept, &raw.keep[0])?, Self::keep(kept, &raw.keep[1])?];
             (raw.spans.get(), raw.peers.get(), self.route(&raw.plans[0], raw.chunks[0])?, direct, keep)
         };
         let call = Call {
@@ -304,7 +295,7 @@ impl Attached {
         mut jobs: &[RawJob],
     ) -> Result<()> {
         let mut share = |batch: &'a RawBatch| {
-            let (Self::Local(session, workshop), Some(own)) =
+            let (Self::Local(session, workshop, kept), Some(own)) =
                 (batch.session.get()?, jobs.split_off(..batch.jobs))
             else {
                 return Err(foreign());
@@ -312,7 +303,7 @@ impl Attached {
             let workshop = workshop.lock().unwrap_or_else(PoisonError::into_inner);
             let mut share = Share { session: &**session, workshop, workers: batch.workers };
             // SAFETY: the launch has not returned.
-            own.iter().try_for_each(|job| unsafe { share.workshop.add(job) }).map(|()| share)
+            own.iter().try_for_each(|job| unsafe { share.workshop.add(job, kept) }).map(|()| share)
         };
         // SAFETY: the caller's promise.
         let launch = |batches: &[Batch<'_>]| unsafe { executor.launch(stream, batches) };

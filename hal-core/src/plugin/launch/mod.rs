@@ -1,6 +1,7 @@
 //! The tables of sessions, streams and graphs, and of what a session is given.
 
 mod jobs;
+mod kept;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use self::jobs::Workshop;
 pub use self::jobs::{RawBatch, RawJob, with_raw_jobs};
+use self::kept::Kept;
 use super::object::{Object, Proxied, Proxy, Remote, attempt, interface, or, proxied, receive};
 use super::value::{Blob, Cross, Json};
 use crate::exec::{Binding, Keep, Mark, OwnedStream, Pump, Recording, Session, Wire};
@@ -19,13 +21,13 @@ use crate::{Address, Bytes, Member, Result, Stream};
 
 /// A session, on the side that has it or on the other.
 pub enum Attached {
-    Local(Box<dyn Session>, Mutex<Workshop>),
+    Local(Box<dyn Session>, Mutex<Workshop>, Kept),
     Remote(Remote<Self>),
 }
 
 impl Attached {
     pub fn local(session: Box<dyn Session>) -> Box<Self> {
-        Box::new(Self::Local(session, Mutex::default()))
+        Box::new(Self::Local(session, Mutex::default(), Kept::default()))
     }
 }
 
@@ -45,14 +47,17 @@ interface! {
 impl Session for Attached {
     fn alert(&self) {
         match self {
-            Self::Local(session, _) => session.alert(),
+            Self::Local(session, ..) => session.alert(),
             Self::Remote(remote) => or(remote.alert(), ()),
         }
     }
 
     fn reap(&self) {
         match self {
-            Self::Local(session, _) => session.reap(),
+            Self::Local(session, _, kept) => {
+                kept.reap();
+                session.reap();
+            }
             Self::Remote(remote) => or(remote.reap(), ()),
         }
     }
