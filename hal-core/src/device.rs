@@ -1,11 +1,13 @@
 //! Backends and the devices that they open.
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::exec::Executor;
 use crate::links::Links;
 use crate::memory::Memory;
-use crate::{Capability, Result};
+use crate::{Absent, Capability, Error, Result};
 
 /// One vendor's devices. Constructing a backend loads nothing.
 pub trait Backend: Send + Sync {
@@ -27,6 +29,23 @@ pub trait Backend: Send + Sync {
 
     /// Opens a device. The same one may be open several times, from any threads.
     fn open(&self, index: usize) -> Result<Arc<dyn Device>>;
+
+    /// Makes the backend work in the caller's context for the rest of the process, where the vendor ties
+    /// buffers and streams to one. It is an error while a device is open in another context.
+    ///
+    /// # Safety
+    /// `context` must be the vendor's handle of one that covers every device that is opened, and must live
+    /// until the backend [is idle](Self::is_idle) for good.
+    unsafe fn use_context(&self, context: NonNull<c_void>) -> Result<()> {
+        let _ = context;
+        Err(Error::unsupported(format!("the {} backend takes no context", self.name())))
+    }
+
+    /// Whether the context that the backend [was given](Self::use_context), if any, may be destroyed. That
+    /// is so soon after the last communicator, buffer and device has been dropped.
+    fn is_idle(&self) -> bool {
+        true
+    }
 }
 
 /// An open device. No method changes the calling thread's current context or affinity.
@@ -42,6 +61,28 @@ pub trait Device: Send + Sync {
 
     /// What runs plans on it.
     fn executor(&self) -> &dyn Executor;
+
+    /// What a caller needs to make buffers and streams of its own for this device.
+    fn handles(&self) -> Capability<Handles> {
+        Err(Absent::because("the backend has no context to share"))
+    }
+}
+
+/// The vendor's own handles of a device. They are valid while it is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Handles {
+    /// The context that the backend works in.
+    pub context: *mut c_void,
+    /// The device.
+    pub device: *mut c_void,
+}
+
+impl Handles {
+    /// The handles of `device` in `context`.
+    pub fn new(context: *mut c_void, device: *mut c_void) -> Self {
+        Self { context, device }
+    }
 }
 
 /// The identity of a device.

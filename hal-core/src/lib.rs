@@ -33,7 +33,7 @@ mod units;
 
 pub use capability::{Absent, Capability};
 pub use data::{DataType, Element, Operator};
-pub use device::{Backend, Device, DeviceInfo};
+pub use device::{Backend, Device, DeviceInfo, Handles};
 pub use error::{Error, ErrorKind, Result};
 pub use fp8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};

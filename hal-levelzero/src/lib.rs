@@ -6,7 +6,8 @@
 //! A [`Stream`](weftline_hal_core::Stream) is the `ze_command_list_handle_t` of an immediate command list
 //! for the tile's compute engines, in order or not. No other thread of the caller may append to it during a
 //! call. Lists and buffers must belong to the backend's context: either [give it
-//! yours](LevelZeroBackend::use_context), or [use its own](LevelZeroBackend::handles).
+//! yours](Backend::use_context), such as a SYCL queue's, or [use its own](Device::handles). The handles are a
+//! `ze_context_handle_t` and the tile's `ze_device_handle_t`.
 
 mod context;
 mod executor;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 use weftline_hal_core::exec::Executor;
 use weftline_hal_core::links::Links;
 use weftline_hal_core::memory::Memory;
-use weftline_hal_core::{Backend, Capability, Device, DeviceInfo, Result};
+use weftline_hal_core::{Backend, Capability, Device, DeviceInfo, Handles, Result};
 
 use crate::gpu::Gpu;
 
@@ -31,29 +32,6 @@ use crate::gpu::Gpu;
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct LevelZeroBackend;
-
-impl LevelZeroBackend {
-    /// Makes the backend work in the caller's `ze_context_handle_t`, such as a SYCL queue's, for the rest of
-    /// the process. It is an error while a device is open in another context.
-    ///
-    /// # Safety
-    /// The context must cover every tile that is opened, and live until the backend
-    /// [is idle](Self::is_idle) for good.
-    pub unsafe fn use_context(context: NonNull<c_void>) -> Result<()> {
-        context::Context::adopt(context.as_ptr().cast())
-    }
-
-    /// Whether the backend holds nothing in any context, so that the caller's may be destroyed. It lets go soon
-    /// after the last communicator, buffer and device has been dropped, on a thread of its own.
-    pub fn is_idle() -> bool {
-        !context::Context::any_is_open()
-    }
-
-    /// Level Zero's handles for the device at `index`.
-    pub fn handles(index: usize) -> Result<Handles> {
-        Gpu::open(index).map(Handles)
-    }
-}
 
 impl Backend for LevelZeroBackend {
     fn name(&self) -> &str {
@@ -76,21 +54,13 @@ impl Backend for LevelZeroBackend {
             executor: executor::ZeExecutor(gpu),
         }))
     }
-}
 
-/// What a caller needs to make buffers and command lists for one device. It keeps the context alive.
-#[derive(Clone)]
-pub struct Handles(Arc<Gpu>);
-
-impl Handles {
-    /// The `ze_context_handle_t`.
-    pub fn context(&self) -> *mut c_void {
-        self.0.context.handle().cast()
+    unsafe fn use_context(&self, context: NonNull<c_void>) -> Result<()> {
+        context::Context::adopt(context.as_ptr().cast())
     }
 
-    /// The tile's `ze_device_handle_t`.
-    pub fn device(&self) -> *mut c_void {
-        self.0.tile.handle.0.cast()
+    fn is_idle(&self) -> bool {
+        !context::Context::any_is_open()
     }
 }
 
@@ -115,5 +85,10 @@ impl Device for Parts {
 
     fn executor(&self) -> &dyn Executor {
         &self.executor
+    }
+
+    fn handles(&self) -> Capability<Handles> {
+        let gpu = &self.executor.0;
+        Ok(Handles::new(gpu.context.handle().cast(), gpu.tile.handle.0.cast()))
     }
 }

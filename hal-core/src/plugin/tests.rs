@@ -28,6 +28,9 @@ fn errors_cross_whole_and_panics_become_errors() {
     // SAFETY: the manifest is this program's.
     let backend = unsafe { Manifest::open(&WEFTLINE_PLUGIN) }.unwrap().backends.remove(0);
     assert_eq!((backend.name(), backend.device_count()), ("touchy", Ok(3)));
+    // SAFETY: the backend takes no context.
+    let refusal = unsafe { backend.use_context(std::ptr::NonNull::dangling()) };
+    assert_eq!(refusal, Err(Error::unsupported("the touchy backend takes no context")));
     assert_eq!(backend.open(1).err(), Touchy.open(1).err());
     assert_eq!(backend.open(0).err().unwrap().to_string(), "a plug-in has panicked: do not touch device 0");
 }

@@ -1,11 +1,12 @@
 //! The C forms of values.
 
+use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Address, Bytes, Error, Rank, Result, Stream};
+use crate::{Address, Bytes, Error, Handles, Rank, Result, Stream};
 
 /// A value that can cross the boundary.
 pub trait Cross: Sized {
@@ -43,6 +44,8 @@ numbers! {
     Bytes as usize: |size: Bytes| size.0, Bytes;
     Address as u64: |address: Address| address.0, Address;
     Stream as usize: |stream: Stream| stream.0, Stream;
+    NonNull<c_void> as Self: Self::from, Self::from;
+    Handles as [*mut c_void; 2]: |own: Handles| [own.context, own.device], |[context, device]: [_; 2]| Handles::new(context, device);
 }
 
 /// Elements that are lent for the length of a call.

@@ -92,15 +92,13 @@ impl Streams {
                     && context != self.context.handle()
                 {
                     let error = Error::invalid("the stream belongs to another Level Zero context");
-                    return Err(error.with_hint("pass that context to LevelZeroBackend::use_context first"));
+                    return Err(error.with_hint("pass that context to Backend::use_context first"));
                 }
                 if ze!(api, zeCommandListGetDeviceHandle(list, &mut device)).is_ok()
                     && device != self.tile.handle.0
                 {
                     let error = Error::invalid("the stream belongs to another tile, or to a whole card");
-                    return Err(
-                        error.with_hint("create the list on the device that LevelZeroBackend::handles gives")
-                    );
+                    return Err(error.with_hint("create the list on the device that Device::handles gives"));
                 }
             }
             Ok(self.turns.take(api, list))

@@ -3,6 +3,8 @@
 
 mod proxy;
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use self::proxy::RemoteDevice;
@@ -12,7 +14,9 @@ use super::value::Json;
 use crate::exec::{Limits, Mark, OwnedStream, Recording};
 use crate::links::{Link, LinkKind};
 use crate::memory::{Allocation, Handle, Mapping, Origin, Reservation, Shared, Staging, Team};
-use crate::{Address, Backend, Bytes, Capability, DataType, Device, DeviceInfo, Operator, Result, Stream};
+use crate::{
+    Address, Backend, Bytes, Capability, DataType, Device, DeviceInfo, Handles, Operator, Result, Stream,
+};
 
 interface! {
     BackendTable: dyn Backend as this {
@@ -21,6 +25,8 @@ interface! {
         ref fn driver() -> Json<Option<String>> { Ok(Json(this.driver())) }
         ref fn current_device() -> Json<Option<usize>> { Ok(Json(this.current_device())) }
         ref fn open(index: usize) -> Arc<dyn Device> { this.open(index) }
+        ref fn use_context(context: NonNull<c_void>) -> () { this.use_context(context) }
+        ref fn is_idle() -> bool { Ok(this.is_idle()) }
     }
 }
 
@@ -32,6 +38,7 @@ impl Proxied for dyn Backend {
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 impl Backend for RemoteBackend {
     fn name(&self) -> &str {
         &self.1
@@ -52,6 +59,14 @@ impl Backend for RemoteBackend {
     fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
         self.0.open(index)
     }
+
+    unsafe fn use_context(&self, context: NonNull<c_void>) -> Result<()> {
+        self.0.use_context(context)
+    }
+
+    fn is_idle(&self) -> bool {
+        or(self.0.is_idle(), false)
+    }
 }
 
 impl Proxied for dyn Device {
@@ -63,6 +78,7 @@ impl Proxied for dyn Device {
 interface! {
     DeviceTable: dyn Device as this {
         ref fn info() -> Json<DeviceInfo> { Ok(Json(this.info().clone())) }
+        ref fn handles() -> Handles { Ok(this.handles()?) }
         ref fn link(peer: Json<DeviceInfo>, same_host: bool) -> Json<Link> { Ok(Json(this.links().link(&peer.0, same_host)?)) }
 
         ref fn is_host_memory() -> bool { Ok(this.memory().is_host_memory()) }

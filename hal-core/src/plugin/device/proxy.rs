@@ -10,7 +10,7 @@ use crate::plugin::launch::{Callback, RawBinding, with_raw_jobs};
 use crate::plugin::memory::lend;
 use crate::plugin::object::{Remote, or};
 use crate::plugin::value::Json;
-use crate::{Address, Bytes, Capability, DataType, Device, DeviceInfo, Operator, Result, Stream};
+use crate::{Address, Bytes, Capability, DataType, Device, DeviceInfo, Handles, Operator, Result, Stream};
 
 pub struct RemoteDevice(pub Remote<dyn Device>, pub DeviceInfo);
 
@@ -30,6 +30,10 @@ impl Device for RemoteDevice {
 
     fn executor(&self) -> &dyn Executor {
         self
+    }
+
+    fn handles(&self) -> Capability<Handles> {
+        Ok(self.0.handles()?)
     }
 }
 

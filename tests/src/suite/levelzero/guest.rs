@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use weftline::levelzero::LevelZeroBackend;
 use weftline::{Address, Buffers, Bytes, DataType, ErrorKind, Operation, Operator};
 
 use super::client::Client;
@@ -21,9 +20,10 @@ pub fn calls_are_ordered_on_the_callers_list_in_the_callers_context(suite: &Suit
         let (mut client, rank) = (Client::new(), own_rank(suite));
         let context = NonNull::new(client.context.cast()).unwrap();
         // SAFETY: the context is destroyed last.
-        unsafe { LevelZeroBackend::use_context(context) }.unwrap();
-        let handles = LevelZeroBackend::handles(0).unwrap();
-        assert_eq!((handles.context(), handles.device()), (context.as_ptr(), client.device.cast()));
+        unsafe { suite.backend.use_context(context) }.unwrap();
+        let device = suite.backend.open(0).unwrap();
+        let handles = device.handles().unwrap();
+        assert_eq!((handles.context, handles.device), (context.as_ptr(), client.device.cast()));
         let (input, output) = (client.allocate(4 * COUNT), client.allocate(4 * COUNT));
         let communicator = suite.setup(2).builder().connect_from_env().unwrap();
         let mut registrations = Vec::new();
@@ -50,8 +50,9 @@ pub fn calls_are_ordered_on_the_callers_list_in_the_callers_context(suite: &Suit
             );
         }
         registrations.iter().for_each(|registration| registration.zero_copy().unwrap());
-        drop((registrations, communicator, handles));
-        assert!(eventually(suite, LevelZeroBackend::is_idle), "the backend has kept the context");
+        assert!(!suite.backend.is_idle());
+        drop((registrations, communicator, device));
+        assert!(eventually(suite, || suite.backend.is_idle()), "the backend has kept the context");
         client.close();
     })
 }
@@ -69,7 +70,7 @@ pub fn another_contexts_stream_and_another_cards_buffer_are_refused(suite: &Suit
             &["another", "use_context"],
         );
         let context = NonNull::new(client.context.cast()).unwrap();
-        assert_error(LevelZeroBackend::use_context(context), INVALID, &["already open"]);
+        assert_error(suite.backend.use_context(context), INVALID, &["already open"]);
     }
     client.close();
 
