@@ -78,7 +78,6 @@ impl Proxied for dyn Device {
 interface! {
     DeviceTable: dyn Device as this {
         ref fn info() -> Json<DeviceInfo> { Ok(Json(this.info().clone())) }
-        ref fn handles() -> Handles { Ok(this.handles()?) }
         ref fn link(peer: Json<DeviceInfo>, same_host: bool) -> Json<Link> { Ok(Json(this.links().link(&peer.0, same_host)?)) }
 
         ref fn is_host_memory() -> bool { Ok(this.memory().is_host_memory()) }
@@ -136,5 +135,7 @@ interface! {
 
         ref fn recorder() -> () { Ok(this.executor().recorder().map(drop)?) }
         ref fn record(stream: Stream, work: Callback) -> Box<dyn Recording> { this.executor().recorder()?.record(stream, &mut || work.call()) }
+
+        ref fn handles() -> Handles { Ok(this.handles()?) }
     }
 }
