@@ -47,6 +47,3 @@ pub use weftline_hal_core::{
     Address, Algorithm, Bytes, Collective, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Operator,
     Rank, Result, Stream, bf16, f16,
 };
-/// The Intel backend.
-#[cfg(feature = "levelzero")]
-pub use weftline_hal_levelzero as levelzero;
