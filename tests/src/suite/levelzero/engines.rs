@@ -1,12 +1,11 @@
 //! Where data travels, and which copies the engines make.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use weftline::{Buffers, DataType, ErrorKind, Operation, Operator};
 
 use super::client::Counts;
-use super::{need_stand_in, own_rank};
+use super::{need_stand_in, own_rank, with_a_file_each};
 use crate::harness::{Outcome, Suite};
 use crate::model::{Form, Storage};
 use crate::suite::{MIB, assert_error, eventually};
@@ -100,14 +99,8 @@ pub fn copy_engines_serve_a_synchronous_list(suite: &Suite) -> Outcome {
 
 /// The stand-in notes a breach if a copy's memory is gone when the copy runs.
 pub fn memory_outlives_a_copy_whose_kernel_was_aborted(suite: &Suite) -> Outcome {
-    const VARIABLE: &str = "STAND_IN_HOLD_PEER_COPIES";
-    need_stand_in(suite)?;
-    let folder = tempfile::tempdir().unwrap();
-    let prepare = |rank: usize, command: &mut std::process::Command| {
-        command.env(VARIABLE, folder.path().join(rank.to_string()));
-    };
-    suite.in_prepared_processes(2, prepare, || {
-        let (held, world) = (PathBuf::from(std::env::var_os(VARIABLE).unwrap()), suite.setup(2).connect());
+    with_a_file_each(suite, "STAND_IN_HOLD_PEER_COPIES", |held| {
+        let world = suite.setup(2).connect();
         let player = &world.players[0];
         let [input, output] = [4, 8].map(|size| player.allocate::<u8>(size * MIB).unwrap());
         // SAFETY: the buffers are dropped only once the call has ended.

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use weftline::{Address, Buffers, Bytes, DataType, ErrorKind, Operation, Operator};
 
 use super::client::Client;
-use super::{need_level_zero, need_stand_in, own_rank};
+use super::{need_level_zero, need_stand_in, own_rank, with_a_file_each};
 use crate::harness::{Outcome, Skip, Suite};
 use crate::suite::{assert_error, eventually};
 
@@ -113,14 +113,7 @@ pub fn memory_reaches_past_4_gib(suite: &Suite) -> Outcome {
 }
 
 pub fn a_lost_device_ends_a_completion(suite: &Suite) -> Outcome {
-    const VARIABLE: &str = "STAND_IN_LOST_WHILE_EXISTS";
-    need_stand_in(suite)?;
-    let folder = tempfile::tempdir().unwrap();
-    let prepare = |rank: usize, command: &mut std::process::Command| {
-        command.env(VARIABLE, folder.path().join(rank.to_string()));
-    };
-    suite.in_prepared_processes(2, prepare, || {
-        let lost = std::path::PathBuf::from(std::env::var_os(VARIABLE).unwrap());
+    with_a_file_each(suite, "STAND_IN_LOST_WHILE_EXISTS", |lost| {
         let (world, seen) = (suite.setup(2).connect(), lost.with_file_name("seen"));
         let player = &world.players[0];
         if own_rank(suite) == 0 {

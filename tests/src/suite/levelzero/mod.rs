@@ -8,6 +8,8 @@ mod simulated;
 mod strictness;
 mod tiles;
 
+use std::path::PathBuf;
+
 use self::beside_host::*;
 pub use self::client::note_end_to_stand_in;
 use self::engines::*;
@@ -71,6 +73,17 @@ fn need_file(path: &str, package: &str) -> Outcome {
 /// The rank that this process is, inside a test that starts processes.
 fn own_rank(suite: &Suite) -> usize {
     suite.launch.as_ref().unwrap().rank.index()
+}
+
+/// Runs `body` in two processes. In each, the stand-in's `variable` names a file of its own, which `body`
+/// is given. The files do not exist yet, and are named for their ranks in one folder.
+fn with_a_file_each(suite: &Suite, variable: &str, body: impl Fn(PathBuf)) -> Outcome {
+    need_stand_in(suite)?;
+    let folder = tempfile::tempdir().unwrap();
+    let prepare = |rank: usize, command: &mut std::process::Command| {
+        command.env(variable, folder.path().join(rank.to_string()));
+    };
+    suite.in_prepared_processes(2, prepare, || body(std::env::var_os(variable).unwrap().into()))
 }
 
 fn the_kernel_compiles(suite: &Suite) -> Outcome {
