@@ -85,7 +85,8 @@ struct Lane {
 
 enum Action : u32 { MOVE, SIGNAL, WAIT, POST, SETTLE, NOTIFY, AWAIT };
 
-// `size` words follow a step. Move: `count` transfers, then their places. Signal and wait: a turn,
+// `size` words follow a step. Move: `count` transfers, then their places, and then, if the step has
+// weights, a word for each place: a source's weight, a target's divisor, or 0. Signal and wait: a turn,
 // then `count` flags. Post and settle: `count` pairs of a place and a message. Await: none, and
 // `count` is the member.
 struct Step {
@@ -93,9 +94,12 @@ struct Step {
     INLINE u32 action() const { return bits<0, 4>(word); }
     INLINE bool last_only() const { return bits<4, 1>(word); }
     INLINE bool has_packets() const { return bits<5, 1>(word); }
+    INLINE bool has_weights() const { return bits<7, 1>(word); }
     INLINE u32 lag() const { return bits<16, 16>(word); }
     INLINE u32 count() const { return bits<32, 16>(word); }
     INLINE u32 size() const { return bits<48, 16>(word); }
+    // Of a move.
+    INLINE u32 places() const { return (size() - count()) >> has_weights(); }
 };
 
 struct Transfer {

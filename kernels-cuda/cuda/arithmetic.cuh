@@ -6,7 +6,7 @@
 struct Fold {
     u32 op;
     bool is_signed;
-    u32 divisor;  // 0 unless the transfer finishes an average.
+    u32 divisor;  // 0 unless the transfer gives a mean.
 };
 
 INLINE Fold fold_of(u32 type, u32 op, bool finishes, u32 ranks) {
@@ -49,6 +49,7 @@ template <typename Word, u32 WIDTH>
 struct Integer {
     using Accumulator = Word;
     static constexpr u32 BITS = WIDTH;
+    static constexpr bool KEEPS_MEANS = false;
     // Narrow elements sit in the top bits, where sums wrap and comparisons see the sign.
     static constexpr u32 SHIFT = 8 * sizeof(Word) - WIDTH;
     static INLINE Word decode(u64 element) { return Word(element) << SHIFT; }
@@ -66,10 +67,12 @@ struct Integer {
 using Integer32 = Integer<u32, 32>;
 using Integer64 = Integer<u64, 64>;
 
-template <typename Real, u32 WIDTH>
+template <typename Real, u32 WIDTH, bool MEANS = false>
 struct Floating {
     using Accumulator = Real;
     static constexpr u32 BITS = WIDTH;
+    // Whether a transfer of this format may have weights.
+    static constexpr bool KEEPS_MEANS = MEANS;
     static INLINE Real fold(u32 op, bool, Real a, Real b) { return combine(op, false, a, b); }
     static INLINE Real average(Real a, Fold fold) { return divide(a, fold); }
 };
@@ -84,7 +87,7 @@ struct Single : Floating<float, 32> {
     static INLINE u64 encode(float a) { return a != a ? ~0u >> 1 : __float_as_uint(a); }
 };
 
-struct Half : Floating<float, 16> {
+struct Half : Floating<float, 16, true> {
     static INLINE float decode(u64 element) { return from_half(element); }
     static INLINE u64 encode(float a) { return to_half(a); }
 };
@@ -109,7 +112,7 @@ OUTLINE u32 encode_byte_float(float a) {
     return code | (__float_as_uint(a) >> 24 & 0x80);
 }
 
-struct E4M3 : Floating<float, 8> {
+struct E4M3 : Floating<float, 8, true> {
     static INLINE float decode(u64 element) {
         u32 magnitude = u32(element) & 0x7f;
         // As a binary16 the same fields give the value over 256, subnormals included.
@@ -119,7 +122,7 @@ struct E4M3 : Floating<float, 8> {
     static INLINE u64 encode(float a) { return encode_byte_float<3, 7, 0x7e>(a); }
 };
 
-struct E5M2 : Floating<float, 8> {
+struct E5M2 : Floating<float, 8, true> {
     static INLINE float decode(u64 element) { return Half::decode(u32(element) << 8); }
     static INLINE u64 encode(float a) { return encode_byte_float<2, 15, 0x7c>(a); }
 };
@@ -141,10 +144,15 @@ struct Unit {
         for (u32 i = 0; i < ELEMENTS; i++) value[i] = Format::fold(OP, is_signed, value[i], other.value[i]);
     }
 
-    // Folds in the next source.
-    INLINE void take(bool is_first, u64 word, Fold fold) {
+    // Folds in the next source, whose weight is 0 if it has none.
+    INLINE void take(bool is_first, u64 word, Fold fold, u32 weight = 0) {
         Unit other;
         other.start(word);
+        if constexpr (Format::KEEPS_MEANS) {
+#pragma unroll
+            for (u32 i = 0; i < ELEMENTS; i++)
+                if (weight != 0) other.value[i] = __fmul_rn(other.value[i], float(weight));
+        }
         if (is_first) *this = other;
         else if (fold.op == SUM) add_with<SUM>(other, fold.is_signed);
         else if (fold.op == PRODUCT) add_with<PRODUCT>(other, fold.is_signed);

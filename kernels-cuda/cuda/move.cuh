@@ -34,10 +34,11 @@ INLINE void fold_wide(Work work, Fold fold) {
 #pragma unroll
             for (u32 s = 0; s < BREADTH; s++) {
                 if (first + s >= work.sources) break;
+                u32 weight = Format::KEEPS_MEANS ? work.weight(first + s) : 0;
 #pragma unroll
                 for (u32 u = 0; u < DEPTH; u++) {
-                    sums[u][0].take(s == 0 && first == 0, data[s][u].low, fold);
-                    sums[u][1].take(s == 0 && first == 0, data[s][u].high, fold);
+                    sums[u][0].take(s == 0 && first == 0, data[s][u].low, fold, weight);
+                    sums[u][1].take(s == 0 && first == 0, data[s][u].high, fold, weight);
                 }
             }
         }
@@ -142,11 +143,12 @@ INLINE bool fold_narrow(Work work, Fold fold, const u64* places) {
             for (u32 s = 0; s < BREADTH<Format>; s++) {
                 if (first + s >= work.sources) break;
                 bool scaled = work.source(first + s) & IS_SCALED;
+                u32 weight = Format::KEEPS_MEANS ? work.weight(first + s) : 0;
 #pragma unroll
                 for (u32 u = 0; u < FOLD_DEPTH; u++) {
                     u64 word = payload(data[s][u]);
                     if (scaled) word = premultiply<Format>(word, scalar<Format>());
-                    sums[u].take(s == 0 && first == 0, word, fold);
+                    sums[u].take(s == 0 && first == 0, word, fold, weight);
                 }
             }
         }
@@ -199,8 +201,9 @@ INLINE bool run_tiles(bool wide, bool copies, bool adds, u32 type, Work work, Fo
 INLINE bool resolve(Step step, const u64* items, Chunk chunk, u32 set) {
     u32 count = step.count();
     bool narrow = false;
+    if (threadIdx.x == 0) weights_at[set] = step.has_weights() ? items - piece.image + count + step.places() : 0;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < step.size(); i += THREADS) {
+    for (u32 i = threadIdx.x; i < count + step.places(); i += THREADS) {
         u64 word = items[i];
         if (i < count) {
             transfers[set][i] = {u32(word) | u64(bytes_of(Transfer{word}.extent(), chunk)) << 32};
@@ -226,17 +229,19 @@ INLINE bool run_transfers(Step step, const u64* items, u32 set, bool step_is_wid
     for (u32 i = 0; i < step.count(); i++) {
         Transfer transfer = transfers[set][i];
         u32 type = bits<8, 8>(piece.job.signature[0]), op = bits<16, 8>(piece.job.signature[0]);
-        // A step's transfers are mostly alike, and a warp has tiles in few of them. Only the switch and a factor
-        // make tiles depend on more than this word.
-        if (!has_switch(step) && i != 0 && op != PREMULSUM && (transfer.word ^ transfers[set][i - 1].word) >> 10 == 0 && my_tile >= last_tiles) {
+        // A step's transfers are mostly alike, and a warp has tiles in few of them. Only the switch, weights and a
+        // factor make tiles depend on more than this word.
+        if (!has_switch(step) && !step.has_weights() && i != 0 && op != PREMULSUM && (transfer.word ^ transfers[set][i - 1].word) >> 10 == 0 && my_tile >= last_tiles) {
             my_tile -= last_tiles;
             continue;
         }
         last_tiles = 0;
         Work work{set, transfer.first_place(), transfer.sources(), transfer.targets()};
         Fold fold = fold_of(type, op, transfer.finishes(), piece.job.ranks);
+        bool has_weights = step.has_weights() && work.weight(0) != 0;
+        if (has_weights) fold.divisor = work.weight(work.sources);
         bool copies = work.sources == 1 && fold.divisor == 0 && !(op == PREMULSUM && work.source(0) & IS_SCALED);
-        bool adds = work.sources == 2 && fold.op == SUM && (type == F32 || type == BF16 || type == F16);
+        bool adds = work.sources == 2 && !has_weights && fold.op == SUM && (type == F32 || type == BF16 || type == F16);
         bool starts_wide = step_is_wide;
 #if HAS_SWITCH
         // A load from the switch has as many accesses in flight as a copy.

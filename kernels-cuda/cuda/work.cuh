@@ -17,6 +17,8 @@ INLINE bool has_switch(Step step) { return HAS_SWITCH && bits<6, 1>(step.word); 
 // Two sets, so that one barrier per step is enough: a step fills the set that the last did not read.
 __shared__ u64 addresses[2][MAX_PLACES];
 __shared__ Transfer transfers[2][MAX_PLACES / 2];
+// Where the step's weights are in the image, or 0 if it has none.
+__shared__ u32 weights_at[2];
 
 // One transfer, as one warp sees it.
 struct Work {
@@ -26,6 +28,8 @@ struct Work {
 
     INLINE u64 source(u32 i) const { return addresses[set][first + i]; }
     INLINE u64 target(u32 i) const { return addresses[set][first + sources + i]; }
+    // A source's weight, and after the sources the divisor. It is 0 unless the transfer has weights.
+    INLINE u32 weight(u32 i) const { return weights_at[set] != 0 ? piece.image[weights_at[set] + first + i] : 0; }
 };
 
 // Accesses in flight per thread and source.

@@ -126,6 +126,11 @@ struct Elements {
         for (u32 i = 0; i < COUNT; i++) values[i] = format.decode(format.encode(values[i] * format.decode(factor)));
     }
 
+    INLINE void weigh(u32 weight) {
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) values[i] *= typename Format::Value(weight);
+    }
+
     // Division is long, so its code is there once, and the values take turns at the front.
     INLINE void divide(Format format, u32 divisor) {
 #pragma unroll 1

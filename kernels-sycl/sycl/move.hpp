@@ -5,7 +5,7 @@
 
 INLINE void resolve(const Worker& w, Step step, Words words, Chunk chunk) {
 #pragma unroll 1
-    for (u32 i = w.item; i < step.size() - step.count(); i += w.items) {
+    for (u32 i = w.item; i < step.places(); i += w.items) {
         Place place{words[step.count() + i]};
         w.outgoing().addresses[i] = w.locate(place, chunk);
         w.outgoing().kinds[i] = u16(place.word);
@@ -18,8 +18,10 @@ struct Mover {
     const LOCAL u16* kinds;
     u32 sources, places, size;
     u32 op;
-    u32 divisor;  // 0 unless the transfer finishes an average.
+    u32 divisor;  // 0 unless the transfer gives a mean.
     u64 factor;
+    bool has_weights;
+    Words weights;
 
     INLINE Place place(u32 i) const { return Place{kinds[i]}; }
     INLINE u32 length(u32 offset) const { return size - offset < BLOCK ? size - offset : BLOCK; }
@@ -45,6 +47,7 @@ struct Mover {
         for (u32 i = 0; i < sources; i++) {
             Elements<Format> next(format, read(i, offset));
             if (scales(i)) next.scale(format, factor);
+            if (has_weights) next.weigh(weights[i]);
             if (i == 0) result = next;
             else result.fold(format, op, next);
         }
@@ -111,14 +114,18 @@ INLINE void run_transfers(const Worker& w, Step step, Words words, Chunk chunk) 
 #pragma unroll 1
     for (u32 t = 0; t < step.count(); t++) {
         Transfer transfer{words[t]};
+        Words weights = words + (step.count() + step.places() + transfer.first_place());
+        bool has_weights = step.has_weights() && weights[0] != 0;
         Mover mover{w.incoming().addresses + transfer.first_place(),
                     w.incoming().kinds + transfer.first_place(),
                     transfer.sources(),
                     transfer.sources() + transfer.targets(),
                     w.size_of(transfer.extent(), chunk),
                     op,
-                    op == AVERAGE && transfer.finishes() ? w.job().ranks : 0,
-                    factor};
+                    has_weights ? u32(weights[transfer.sources()]) : op == AVERAGE && transfer.finishes() ? w.job().ranks : 0,
+                    factor,
+                    has_weights,
+                    weights};
         bool copies = mover.sources == 1 && mover.divisor == 0 && !mover.scales(0);
         u32 offset = BLOCK * turn;
         if (copies && !step.has_packets()) offset = mover.copy_deeply(offset, stride);

@@ -26,7 +26,7 @@ pub(crate) fn plan(size: u32, me: Rank, request: &Request, parts: u32) -> Plan {
     let inputs = || (0..size).map(|rank| input(rank, mine)).collect();
     let outputs = || (0..size).map(|rank| output(rank, mine)).collect();
     let finishes = request.collective.reduces();
-    let one = |sources, targets| vec![Transfer { sources, targets, extent, finishes }];
+    let one = |sources, targets| vec![Transfer::new(sources, targets, extent, finishes)];
 
     let transfers = match request.collective {
         Collective::Broadcast | Collective::Reduce if parts == 1 && me != root => Vec::new(),

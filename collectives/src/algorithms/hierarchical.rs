@@ -9,7 +9,7 @@ use weftline_hal_core::plan::{Part, Step};
 use weftline_hal_core::{Algorithm, Collective, Rank};
 
 use super::builder::Port::{self, Input, Multicast, Output, Pipe, Pool};
-use super::builder::{Builder, Row};
+use super::builder::{Builder, Row, Term};
 use super::tree::{Branch, Trees};
 use super::{Arrange, Load, Outline, Refusal, Request};
 use crate::planner::Survey;
@@ -35,6 +35,9 @@ impl Arrange for Hierarchical {
     fn outline(&self, survey: &Survey, request: &Request) -> Result<Outline, Refusal> {
         if survey.domains == 1 {
             return Err("all ranks are in one link domain");
+        }
+        if self.switch && request.keeps_means {
+            return Err("the switch's sum of a domain could overflow before it is divided");
         }
         match request.collective {
             Collective::AllReduce | Collective::Barrier => Ok(self.outline_shards(survey, None)),
@@ -125,7 +128,9 @@ fn climb(lane: &mut Builder<'_>, home: &Home<'_>, part: Part) {
     let trees = Trees { nodes: lane.survey.domains, root: root_domain };
     let Branch { parent, children, depth, .. } = trees.branch(lane.index, topology.domain_index(me) as u32);
     let across = |domain: u32| Pipe(topology.domains()[domain as usize].ranks()[shard], 0);
-    let children: Vec<_> = children.iter().map(|&(child, _)| across(child)).collect();
+    let ranks_in = |domain: u32| topology.domains()[domain as usize].ranks().len() as u32;
+    let partial = |&(child, _): &(u32, u32)| across(child).of(trees.subtree(lane.index, child).map(ranks_in).sum());
+    let children: Vec<_> = children.iter().map(partial).collect();
     let gateway = home.members[shard];
 
     let (rises, falls) = (collective != Collective::Broadcast, collective != Collective::Reduce);
@@ -137,13 +142,13 @@ fn climb(lane: &mut Builder<'_>, home: &Home<'_>, part: Part) {
         sources = home.collect(lane, turn - depth, part, gateway, inward, hold);
         sources.extend(&children);
     } else if parent.is_none() {
-        sources.push(if gateway == root { Input } else { Pipe(root, inward) });
+        sources.push(if gateway == root { Input } else { Pipe(root, inward) }.into());
         if me == root && gateway != root {
             lane.pass(0, part, [Input], [Pipe(gateway, inward)]);
         }
     }
     if let Some(parent) = parent.map(across) {
-        let partial = std::mem::replace(&mut sources, vec![parent]);
+        let partial = std::mem::replace(&mut sources, vec![parent.into()]);
         if rises && me == gateway {
             lane.pass(turn - depth, part, partial, [parent]);
         }
@@ -153,7 +158,7 @@ fn climb(lane: &mut Builder<'_>, home: &Home<'_>, part: Part) {
     if falls {
         let mut targets = home.spread(lane, turn + depth, part, gateway, outward);
         if me == gateway {
-            targets.extend(children);
+            targets.extend(children.iter().map(|child| child.port));
             lane.transfer(turn + depth, part, sources, targets, finishes);
         }
     } else if finishes && me == gateway {
@@ -169,7 +174,7 @@ fn all_gather(lane: &mut Builder<'_>, home: &Home<'_>) {
         let stage = u32::from(gateway != owner);
         let mut targets = home.spread(lane, stage, part, gateway, part.0);
         if lane.me == owner {
-            targets.extend(foreign_gateways(lane));
+            targets.extend(foreign_gateways(lane).iter().map(|gateway| gateway.port));
             lane.pass(stage, part, [Input], targets);
         } else if lane.me == gateway {
             lane.pass(stage, part, [Pipe(owner, 0)], targets);
@@ -208,10 +213,11 @@ fn gateway(lane: &Builder<'_>, members: &[Rank], owner: Rank) -> Rank {
     members[lane.topology.member(owner).index() % members.len()]
 }
 
-/// The pipes to the gateways of this rank's part in all other domains.
-fn foreign_gateways(lane: &Builder<'_>) -> Vec<Port> {
-    let gateways = lane.topology.domains().iter().map(|domain| gateway(lane, domain.ranks(), lane.me));
-    gateways.filter(|&gateway| gateway != lane.me).map(|gateway| Pipe(gateway, 0)).collect()
+/// The pipes to the gateways of this rank's part in all other domains, each of which speaks for its domain.
+fn foreign_gateways(lane: &Builder<'_>) -> Vec<Term> {
+    let pipe = |members: &[Rank]| Pipe(gateway(lane, members, lane.me), 0).of(members.len() as u32);
+    let domains = lane.topology.domains().iter().map(|domain| domain.ranks());
+    domains.filter(|members| !members.contains(&lane.me)).map(pipe).collect()
 }
 
 /// This rank's domain.
@@ -231,7 +237,7 @@ impl Home<'_> {
         gateway: Rank,
         row: u32,
         hold: u32,
-    ) -> Vec<Port> {
+    ) -> Vec<Term> {
         let me = lane.me;
         if self.switch {
             // The switch must be a transfer's only source, so its sum waits a stage for the others.
@@ -239,7 +245,7 @@ impl Home<'_> {
             if me == gateway {
                 lane.pass(stage - 1, part, [Pool(me, part.0)], [Pipe(me, hold)]);
             }
-            return vec![Pipe(me, hold)];
+            return vec![Pipe(me, hold).of(self.members.len() as u32)];
         }
         if me != gateway {
             lane.pass(stage - 1, part, [Input], [lane.to(gateway, Row::Each(row))]);
@@ -247,7 +253,7 @@ impl Home<'_> {
         }
         self.members
             .iter()
-            .map(|&rank| if rank == me { Input } else { lane.from(rank, Row::Each(row)) })
+            .map(|&rank| if rank == me { Input } else { lane.from(rank, Row::Each(row)) }.into())
             .collect()
     }
 

@@ -27,7 +27,7 @@ use crate::planner::Survey;
 /// Why an algorithm cannot serve a call, as the end of a sentence.
 pub(crate) type Refusal = &'static str;
 
-/// All that a plan depends on, besides the topology. Counts and types are not among it.
+/// All that a plan depends on, besides the topology. Counts are not among it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Request {
     pub collective: Collective,
@@ -36,6 +36,8 @@ pub(crate) struct Request {
     pub uneven: bool,
     /// Whether linked ranks exchange packets.
     pub packets: bool,
+    /// Whether a partial result is the mean of its ranks, because their sum might not fit the type.
+    pub keeps_means: bool,
 }
 
 impl Request {

@@ -21,7 +21,7 @@ pub(crate) fn outline(survey: &Survey, linked: bool) -> Outline {
 /// One end of a transfer between `me` and `peer`.
 pub(crate) fn plan(survey: &Survey, me: Rank, peer: Rank, direction: Direction, protocol: Protocol) -> Plan {
     let packets = protocol == Protocol::Packets;
-    let request = Request { collective: Collective::SendRecv, root: Rank(0), uneven: false, packets };
+    let request = Request { collective: Collective::SendRecv, root: Rank(0), uneven: false, packets, keeps_means: false };
     let mut lane = Builder::new(survey, me, request, &Outline::hop(Load::default()), protocol, 0);
     match direction {
         Direction::Send => lane.pass(0, Part(0), [Port::Input], [Port::Pipe(peer, 0)]),
@@ -33,12 +33,8 @@ pub(crate) fn plan(survey: &Survey, me: Rank, peer: Rank, direction: Direction, 
 /// Input to output. It is also every collective of a single rank.
 pub(crate) fn copy() -> Plan {
     let part = Some(Part(0));
-    let transfer = Transfer {
-        sources: vec![Place::Input { peer: None, part }],
-        targets: vec![Place::Output { peer: None, part }],
-        extent: Part(0),
-        finishes: false,
-    };
+    let (input, output) = (Place::Input { peer: None, part }, Place::Output { peer: None, part });
+    let transfer = Transfer::new(vec![input], vec![output], Part(0), false);
     let mut steps = Steps::default();
     steps.moves(0, vec![transfer]);
     Plan::new(vec![Lane::new(steps.0)])

@@ -4,7 +4,7 @@
 use weftline_hal_core::plan::Part;
 use weftline_hal_core::{Algorithm, Collective, Rank};
 
-use super::builder::Builder;
+use super::builder::{Builder, Term};
 use super::builder::Port::{self, Input, Output};
 use super::{Arrange, Load, Outline, Refusal, Request};
 use crate::planner::Survey;
@@ -65,7 +65,7 @@ impl Arrange for Ring {
             }
             Collective::ReduceScatter => {
                 accumulate(lane, &ring);
-                lane.complete(last, own, [ring.previous(), Input], [Output]);
+                lane.complete(last, own, ring.adding_to(last), [Output]);
             }
             Collective::Broadcast => {
                 let hop = ring.hops_from(lane.request.root);
@@ -78,13 +78,13 @@ impl Arrange for Ring {
                 );
             }
             Collective::Reduce => match ring.hops_from(lane.request.root) {
-                0 => lane.complete(last, Part(0), [ring.previous(), Input], [Output]),
+                0 => lane.complete(last, Part(0), ring.adding_to(last), [Output]),
                 1 => lane.pass(0, Part(0), [Input], [ring.next()]),
-                hop => lane.pass(hop - 1, Part(0), [ring.previous(), Input], [ring.next()]),
+                hop => lane.pass(hop - 1, Part(0), ring.adding_to(hop - 1), [ring.next()]),
             },
             _ => {
                 accumulate(lane, &ring);
-                lane.complete(last, own, [ring.previous(), Input], [Output, ring.next()]);
+                lane.complete(last, own, ring.adding_to(last), [Output, ring.next()]);
                 circulate(lane, &ring, last);
             }
         }
@@ -95,7 +95,7 @@ impl Arrange for Ring {
 fn accumulate(lane: &mut Builder<'_>, ring: &Seat) {
     lane.pass(0, ring.part_behind(1), [Input], [ring.next()]);
     for hop in 1..ring.size() - 1 {
-        lane.pass(hop, ring.part_behind(hop + 1), [ring.previous(), Input], [ring.next()]);
+        lane.pass(hop, ring.part_behind(hop + 1), ring.adding_to(hop), [ring.next()]);
     }
 }
 
@@ -128,6 +128,11 @@ impl Seat {
 
     fn previous(&self) -> Port {
         Port::Pipe(self.behind[1], 0)
+    }
+
+    /// The sources that add this rank's input to the result of the `ranks` before it.
+    fn adding_to(&self, ranks: u32) -> [Term; 2] {
+        [self.previous().of(ranks), Input.into()]
     }
 
     fn next(&self) -> Port {

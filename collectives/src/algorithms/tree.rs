@@ -64,8 +64,8 @@ impl Arrange for Tree {
             let Branch { parent, children, side, depth } = trees.branch(tree, node_of(lane.me));
             // A node's inboxes in each tree: one for each child, and one for the parent.
             let pipe = |node: u32, inbox| Pipe(ranks[node as usize], 3 * tree + inbox);
-            let below =
-                children.iter().filter(|_| rises).map(|&(child, side)| pipe(child, side)).chain([Input]);
+            let partial = |&(child, side): &(u32, u32)| pipe(child, side).of(trees.subtree(tree, child).count() as u32);
+            let below = children.iter().filter(|_| rises).map(partial).chain([Input.into()]);
             let onward = children.iter().filter(|_| falls).map(|&(child, _)| pipe(child, 2)).chain([Output]);
             let Some(parent) = parent else {
                 lane.transfer(turn, Part(tree), below, onward, rises);
@@ -115,12 +115,11 @@ impl Trees {
     pub fn branch(&self, tree: u32, node: u32) -> Branch {
         let last = self.positions();
         let top = 1 << last.ilog2();
-        let first_node = self.root.map_or(0, |root| root + 1);
-        let node_at = |position: u32| (first_node + (position - 1 + tree) % last) % self.nodes;
+        let node_at = |position| self.node_at(tree, position);
         if self.root == Some(node) {
             return Branch { parent: None, children: vec![(node_at(top), 0)], side: 0, depth: 0 };
         }
-        let position = ((node + self.nodes - first_node) % self.nodes + last - tree) % last + 1;
+        let position = self.position_of(tree, node);
 
         // The right child is the highest position of the right subtree that exists.
         let level = |position: u32| position.trailing_zeros();
@@ -135,6 +134,26 @@ impl Trees {
         let children = [left(position), right(position)].into_iter().zip(0..);
         let children = children.filter_map(|(child, side)| Some((node_at(child?), side))).collect();
         Branch { parent, children, side, depth }
+    }
+
+    /// `node` and all below it. It must not be the root that sits above the trees.
+    pub fn subtree(&self, tree: u32, node: u32) -> impl Iterator<Item = u32> {
+        let position = self.position_of(tree, node);
+        let reach = (1 << position.trailing_zeros()) - 1;
+        (position - reach..=self.positions().min(position + reach)).map(move |below| self.node_at(tree, below))
+    }
+
+    fn node_at(&self, tree: u32, position: u32) -> u32 {
+        (self.first_node() + (position - 1 + tree) % self.positions()) % self.nodes
+    }
+
+    fn position_of(&self, tree: u32, node: u32) -> u32 {
+        let last = self.positions();
+        ((node + self.nodes - self.first_node()) % self.nodes + last - tree) % last + 1
+    }
+
+    fn first_node(&self) -> u32 {
+        self.root.map_or(0, |root| root + 1)
     }
 
     fn positions(&self) -> u32 {

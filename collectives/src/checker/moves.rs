@@ -80,18 +80,18 @@ impl Machine<'_> {
         transfer: &Transfer,
         access: &Access<'_>,
     ) -> Result<(), Flaw> {
-        let Transfer { sources, targets, finishes, .. } = transfer;
+        let Transfer { sources, targets, finishes, weights, .. } = transfer;
         Defect::Malformed.when(sources.is_empty() || targets.is_empty(), "a transfer lacks an end")?;
-        let mut value = if let [Place::Switch(slot)] = sources[..] {
-            let copies = self.copies(context, slot)?;
-            let values =
-                copies.map(|place| self.read(context, place, access)).collect::<Result<Vec<_>, _>>()?;
+        let (places, switch_load) = if let [Place::Switch(slot)] = sources[..] {
             self.switch_loads += 1;
-            Value::fold(&values, Some(self.switch_loads))?
+            (self.copies(context, slot)?.collect(), Some(self.switch_loads))
         } else {
-            let values = sources.iter().map(|&place| self.read(context, place, access));
-            Value::fold(&values.collect::<Result<Vec<_>, _>>()?, None)?
+            (sources.clone(), None)
         };
+        let values = places.into_iter().map(|place| self.read(context, place, access));
+        let values = values.collect::<Result<Vec<_>, _>>()?;
+        let mut value = Value::fold(&values, switch_load)?;
+        value.weigh(&values, weights, *finishes)?;
         Defect::Wrong.when(*finishes && value.finished, "it finishes a reduction twice")?;
         value.finished |= finishes;
         targets.iter().try_for_each(|&place| self.write(context, place, access, &value))

@@ -22,12 +22,14 @@ pub(super) struct Value {
     pub in_order: bool,
     /// Whether an average has been divided.
     pub finished: bool,
+    /// Whether it is the mean of its ranks, if it has several, and not their sum.
+    is_mean: bool,
 }
 
 impl Value {
     pub fn input(rank: Rank, offset: usize, length: usize) -> Self {
         let ranks = Rc::from([(rank.0, rank.0 + 1)]);
-        Self { ranks, offset, length, recipe: rank.0.into(), roundings: 0, in_order: true, finished: false }
+        Self { ranks, offset, length, recipe: rank.0.into(), roundings: 0, in_order: true, finished: false, is_mean: false }
     }
 
     /// Folds from the left. A switch folds in an order of its own, which `switch` must tell apart from
@@ -59,6 +61,22 @@ impl Value {
         sources.iter().for_each(|value| value.recipe.hash(&mut recipe));
         let roundings = 1 + sources.iter().map(|value| value.roundings).max().unwrap_or(0);
         Ok(Self { ranks: ranks.into(), recipe: recipe.finish(), roundings, in_order, ..first.clone() })
+    }
+
+    /// Checks that a transfer with these weights, or with none, counts every rank of `sources` alike, and
+    /// marks its result.
+    pub fn weigh(&mut self, sources: &[Self], weights: &[u32], finishes: bool) -> Result<(), Flaw> {
+        if weights.is_empty() {
+            let computes = finishes || sources.len() > 1;
+            return Defect::Wrong.when(computes && sources.iter().any(|value| value.is_mean), "it takes a mean for a sum");
+        }
+        let weight_of = |value: &Self| {
+            let ranks: u32 = value.ranks.iter().map(|(start, end)| end - start).sum();
+            (ranks == 1 || value.is_mean).then_some(ranks)
+        };
+        self.is_mean = true;
+        let is_right = sources.iter().map(weight_of).eq(weights.iter().copied().map(Some));
+        Defect::Wrong.when(!is_right, "a weight is not the number of ranks whose mean its source is")
     }
 
     /// Whether it holds exactly the ranks from `start` up to `end`.

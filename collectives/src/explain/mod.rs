@@ -210,9 +210,9 @@ fn typical_limits(topology: &Topology) -> Limits {
     limits
 }
 
+/// The float sums of an NVSwitch. It has no average of 16-bit floats, which it would round before the division.
 fn typical_switch() -> Vec<(DataType, Operator)> {
-    let sums = |data_type| {
-        [Operator::Sum, Operator::Average, Operator::PreMulSum].map(|operator| (data_type, operator))
-    };
-    [DataType::F16, DataType::Bf16, DataType::F32].into_iter().flat_map(sums).collect()
+    let sums = |data_type| [Operator::Sum, Operator::PreMulSum].map(|operator| (data_type, operator));
+    let sums = [DataType::F16, DataType::Bf16, DataType::F32].into_iter().flat_map(sums);
+    sums.chain([(DataType::F32, Operator::Average)]).collect()
 }

@@ -2,7 +2,7 @@
 
 use weftline_hal_core::exec::Parts;
 use weftline_hal_core::plan::StepKinds;
-use weftline_hal_core::{Algorithm, Bytes, Collective, Count, Error, Rank, Result};
+use weftline_hal_core::{Algorithm, Bytes, Collective, Count, Error, Operator, Rank, Result};
 
 use super::sizing::{Room, Sizing};
 use super::{Facts, Shape};
@@ -104,7 +104,8 @@ impl Facts {
     ) -> Result<Option<Choice>, Refusal> {
         let collective = shape.collective;
         let root = if collective.is_rooted() { shape.root } else { Rank(0) };
-        let request = Request { collective, root, uneven: shape.uneven, packets };
+        let keeps_means = shape.operator == Operator::Average && shape.data_type.keeps_means();
+        let request = Request { collective, root, uneven: shape.uneven, packets, keeps_means };
         let outline = arrangement.outline(&self.survey, &request)?;
         if self.reproducible && collective.reduces() && !arrangement.folds_in_order() {
             return Err("it does not fold in rank order, as reproducible mode requires");

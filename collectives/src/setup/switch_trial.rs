@@ -146,7 +146,7 @@ impl Trial<'_> {
         [source, target]: [Place; 2],
     ) -> Job {
         let transfer =
-            Transfer { sources: vec![source], targets: vec![target], extent: Part(0), finishes: true };
+            Transfer::new(vec![source], vec![target], Part(0), true);
         let step = Step { action: Action::Move(vec![transfer]), lag: 0, last_only: false };
         let (count, own) = (Count(elements(data_type)), self.address(own_slot));
         let (collective, algorithm) = (Collective::AllReduce, Algorithm::Nvls);

@@ -40,7 +40,7 @@ use serde::{Deserialize, Serialize};
 pub use step::{Action, Direction, Flag, Message, Part, Place, Slot, Step, Transfer, Turn};
 
 /// The version of the plan format and of the protocol under it. Ranks must have the same.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// One rank's share of a call.
 #[derive(Clone, Debug)]

@@ -96,6 +96,7 @@ pub enum Place {
 /// needs no arithmetic is copied bit for bit. A target may be the very memory of a source, but may not
 /// overlap one in any other way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Transfer {
     /// At least one.
     pub sources: Vec<Place>,
@@ -105,6 +106,18 @@ pub struct Transfer {
     pub extent: Part,
     /// Whether this completes a reduction, so that an average divides here.
     pub finishes: bool,
+    /// Empty, or for each source the number of ranks whose mean it holds. The transfer then gives the mean
+    /// of all those ranks, whether or not it finishes: it adds the sources times their weights in `f32`, and
+    /// divides by the sum of the weights. Only averages of types that [keep means](crate::DataType::keeps_means)
+    /// have weights.
+    pub weights: Vec<u32>,
+}
+
+impl Transfer {
+    /// A transfer with no weights.
+    pub fn new(sources: Vec<Place>, targets: Vec<Place>, extent: Part, finishes: bool) -> Self {
+        Self { sources, targets, extent, finishes, weights: Vec::new() }
+    }
 }
 
 /// One of the flags that a member can raise at another.
@@ -181,6 +194,14 @@ pub enum Action {
 }
 
 impl Action {
+    /// The transfers of a move in which none has weights, which is all that a fast path has to know.
+    pub fn unweighted_transfers(&self) -> Option<&[Transfer]> {
+        match self {
+            Self::Move(transfers) if transfers.iter().all(|each| each.weights.is_empty()) => Some(transfers),
+            _ => None,
+        }
+    }
+
     pub(crate) fn needs(&self) -> StepKinds {
         match self {
             Self::Move(transfers) => (transfers.iter())

@@ -2,7 +2,7 @@
 
 use weftline_hal_core::exec::channel::{Channels, MAILBOX_SIZE, Role};
 use weftline_hal_core::exec::{Binding, Call, Job, PeerArguments};
-use weftline_hal_core::plan::{Action, Part, Slot, Transfer};
+use weftline_hal_core::plan::{Part, Slot, Transfer};
 use weftline_hal_core::{Address, Bytes, Count, DataType, Member, Operator};
 
 /// The most steps in a short call's plan.
@@ -29,8 +29,7 @@ impl<'a> Brief<'a> {
             && call.parts.longest().0 <= *pieces as usize * staged.chunk.0;
         let (mut steps, step_count) = ([(u32::MAX, &[][..]); STEPS], lane.steps().len());
         for (entry, step) in steps.get_mut(..step_count).filter(|_| fits)?.iter_mut().zip(lane.steps()) {
-            let Action::Move(transfers) = &step.action else { return None };
-            *entry = (step.lag, transfers);
+            *entry = (step.lag, step.action.unweighted_transfers()?);
         }
         // With one chunk, a step's lag is its round.
         steps.sort_by_key(|&(lag, _)| lag);

@@ -131,7 +131,7 @@ impl Resolver<'_> {
         Some(ExpressStep { first: first as u8, is_deep: is_deep.into(), items: items as u16, tiling })
     }
 
-    fn relay(&mut self, Transfer { sources, targets, extent, finishes }: &Transfer) -> Option<Relay> {
+    fn relay(&mut self, Transfer { sources, targets, extent, finishes, .. }: &Transfer) -> Option<Relay> {
         let brief @ Brief { binding, job: Job { call, .. }, .. } = self.brief;
         let mut relay = Relay {
             size: brief.bytes(call.parts.span(*extent).count)?,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use weftline_hal_core::exec::channel::{self, Channels, Header, Role};
 use weftline_hal_core::exec::{Binding, Cut, Job, Parts, PeerArguments};
-use weftline_hal_core::plan::{Action, Part, Place};
+use weftline_hal_core::plan::{Part, Place};
 use weftline_hal_core::{Address, Bytes, Count, DataType, Member, Operator};
 
 use super::doorbell::Bells;
@@ -178,7 +178,7 @@ impl Resolved {
         };
         let mut relays = Vec::new();
         for (index, step) in lane.steps().iter().enumerate() {
-            let Action::Move(transfers) = &step.action else { return None };
+            let transfers = step.action.unweighted_transfers()?;
             for (number, transfer) in transfers.iter().enumerate() {
                 relays.push(Relay {
                     at: Resume { round: step.lag, step: index, transfer: number },
@@ -212,7 +212,7 @@ impl Relay {
         let (half, size) = (piece.half(), self.count.bytes(call.signature.data_type).0);
         let words = size.div_ceil(8);
         let mut rooms = MaybeUninit::<[[u64; WORDS]; PLACES]>::uninit();
-        let mut sources = [Source { data: std::ptr::null(), scaled: false }; PLACES];
+        let mut sources = [Source::plain(std::ptr::null()); PLACES];
         for (index, (source, spot)) in sources.iter_mut().zip(&self.sources).enumerate() {
             source.data = match *spot {
                 Spot::Input(offset) => (call.input + offset).pointer(),

@@ -80,16 +80,20 @@ impl Piece<'_> {
                 } {
                     return Err(Stop::Awaits(peer));
                 }
-                sources.push(Source { data: room.as_ptr().cast(), scaled: false });
+                sources.push(Source::plain(room.as_ptr().cast()));
             } else {
                 let scaled =
                     call.signature.operator == Operator::PreMulSum && matches!(place, Place::Input { .. });
                 self.resolve(place, chunk, |address| {
-                    sources.push(Source { data: address.pointer(), scaled })
+                    sources.push(Source { scaled, ..Source::plain(address.pointer()) })
                 });
             }
         }
-        let fold = self.fold(transfer.finishes);
+        let mut fold = self.fold(transfer.finishes);
+        if !transfer.weights.is_empty() {
+            sources.iter_mut().zip(&transfer.weights).for_each(|(source, &weight)| source.weight = weight);
+            fold.divisor = Some(transfer.weights.iter().sum());
+        }
         let mut result: *const u64 = sources[0].data.cast();
         targets.clear();
         // Whole words that need no arithmetic are packed from where they are.

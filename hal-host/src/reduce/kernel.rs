@@ -58,7 +58,7 @@ unsafe fn blocks<S: Strategy, F: Format, const N: usize>(work: &Work<'_>, at: &m
     }
 }
 
-/// Folds unscaled sources with the operator whose number is `OPERATOR`. Only an average divides.
+/// Folds unscaled sources with the operator whose number is `OPERATOR`. Only an average has weights, and divides.
 pub(super) struct Plain<const OPERATOR: u8>;
 
 impl<const OPERATOR: u8> Strategy for Plain<OPERATOR> {
@@ -70,9 +70,9 @@ impl<const OPERATOR: u8> Strategy for Plain<OPERATOR> {
         let Some((first, rest)) = work.sources.split_first() else { return };
         // SAFETY: the caller keeps the block in bounds.
         unsafe {
-            let mut total = load::<F, N>(first, at);
+            let mut total = weigh(operator, first, load::<F, N>(first, at));
             for source in rest {
-                total = combine(operator, total, load::<F, N>(source, at));
+                total = combine(operator, total, weigh(operator, source, load::<F, N>(source, at)));
             }
             if let (Operator::Average, Some(divisor)) = (operator, work.fold.divisor) {
                 total = map(total, |value| value.quotient(divisor));
@@ -119,6 +119,11 @@ impl Strategy for General {
             store::<F, N>(work.targets, at, total);
         }
     }
+}
+
+#[inline(always)]
+fn weigh<T: Number, const N: usize>(operator: Operator, source: &Source, values: [T; N]) -> [T; N] {
+    if operator == Operator::Average { map(values, |value| value.times(source.weight)) } else { values }
 }
 
 #[inline(always)]

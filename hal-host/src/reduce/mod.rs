@@ -23,7 +23,7 @@ use self::isa::InstructionSet;
 pub(crate) struct Fold {
     pub data_type: DataType,
     pub operator: Operator,
-    /// The number of ranks, only in the transfer that finishes an average.
+    /// The number of ranks, only in a transfer that gives their mean.
     pub divisor: Option<u32>,
     /// The bits of the element by which scaled sources are multiplied.
     pub scalar: u64,
@@ -42,6 +42,16 @@ pub(crate) struct Source {
     pub data: *const u8,
     /// Whether each element is multiplied by the scalar, and rounded, before it is folded.
     pub scaled: bool,
+    /// How many times each element counts. It is 1 unless the fold divides.
+    pub weight: u32,
+}
+
+impl Source {
+    /// Elements that are folded as they are.
+    #[inline]
+    pub const fn plain(data: *const u8) -> Self {
+        Self { data, scaled: false, weight: 1 }
+    }
 }
 
 /// The vector instructions that reductions use on this CPU: "avx512", "avx2", "neon" or "scalar".

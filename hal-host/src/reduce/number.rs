@@ -5,6 +5,7 @@ pub(super) trait Number: Copy + Default {
     fn product(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
+    fn times(self, weight: u32) -> Self;
     fn quotient(self, divisor: u32) -> Self;
     /// Gives every NaN the same bits.
     fn canonical(self) -> Self;
@@ -31,6 +32,11 @@ macro_rules! integers {
             #[inline(always)]
             fn least(self, other: Self) -> Self {
                 self.min(other)
+            }
+
+            #[inline(always)]
+            fn times(self, weight: u32) -> Self {
+                self.wrapping_mul(weight as Self)
             }
 
             #[inline(always)]
@@ -72,6 +78,11 @@ macro_rules! floats {
                 let one = if self < other { self } else { other };
                 let two = if other < self { other } else { self };
                 Self::from_bits(one.to_bits() | two.to_bits())
+            }
+
+            #[inline(always)]
+            fn times(self, weight: u32) -> Self {
+                self * weight as Self
             }
 
             #[inline(always)]

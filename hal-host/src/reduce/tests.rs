@@ -70,7 +70,7 @@ fn check_in_modes(fold: &Fold, columns: &[Column], modes: u64) {
         let mut buffers: Vec<_> = columns.iter().map(|(values, _)| guarded(values)).collect();
         buffers.push(guarded(&vec![0xaa; count]));
         let starts: Vec<_> = buffers.iter_mut().map(|buffer| buffer[size..].as_mut_ptr()).collect();
-        let sources = columns.iter().zip(&starts).map(|(&(_, scaled), &data)| Source { data, scaled });
+        let sources = columns.iter().zip(&starts).map(|(&(_, scaled), &data)| Source { scaled, ..Source::plain(data) });
         let sources: Vec<_> = sources.collect();
         register::write(modes);
         // SAFETY: each buffer holds `count` elements from its start, and the CPU has the set.
@@ -171,7 +171,7 @@ fn the_best_instruction_set_is_the_one_in_use() {
     assert_eq!(instruction_set(), InstructionSet::present().next().unwrap().name);
     let (mut value, ones) = ([1.5f32, -2.0], [1.0f32; 2]);
     let target = value.as_mut_ptr().cast::<u8>();
-    let sources = [target.cast_const(), ones.as_ptr().cast()].map(|data| Source { data, scaled: false });
+    let sources = [target.cast_const(), ones.as_ptr().cast()].map(Source::plain);
     // SAFETY: both arrays hold two elements.
     unsafe { fold(&fold_of(DataType::F32, Operator::Sum, 0), &sources, &[target], Count(2)) };
     assert_eq!(value, [2.5, -1.0]);

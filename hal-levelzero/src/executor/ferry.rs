@@ -81,7 +81,7 @@ impl Ferry {
             return false;
         };
         // An engine reads the source again for each target, which must not cross a link every time.
-        let is_plain = |Transfer { sources, targets, extent, finishes }: &Transfer| {
+        let is_plain = |Transfer { sources, targets, extent, finishes, .. }: &Transfer| {
             job.call.parts.span(*extent).count.bytes(job.call.signature.data_type) >= LEAST
                 && !finishes
                 && matches!(sources[..], [Place::Input { peer, .. }] if peer.is_none() || targets.len() == 1)

@@ -17,7 +17,7 @@ use weftline_hal_core::plan::{
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Collective, Member, Rank};
 
-pub(crate) use self::ports::{Port, Row};
+pub(crate) use self::ports::{Port, Row, Term};
 use super::{Outline, Request};
 use crate::planner::Survey;
 
@@ -129,7 +129,7 @@ impl<'a> Builder<'a> {
         &mut self,
         stage: u32,
         part: Part,
-        sources: impl IntoIterator<Item = Port>,
+        sources: impl IntoIterator<Item: Into<Term>>,
         targets: impl IntoIterator<Item = Port>,
     ) {
         self.transfer(stage, part, sources, targets, false);
@@ -140,7 +140,7 @@ impl<'a> Builder<'a> {
         &mut self,
         stage: u32,
         part: Part,
-        sources: impl IntoIterator<Item = Port>,
+        sources: impl IntoIterator<Item: Into<Term>>,
         targets: impl IntoIterator<Item = Port>,
     ) {
         self.transfer(stage, part, sources, targets, true);
@@ -151,15 +151,22 @@ impl<'a> Builder<'a> {
         &mut self,
         stage: u32,
         part: Part,
-        sources: impl IntoIterator<Item = Port>,
+        sources: impl IntoIterator<Item: Into<Term>>,
         targets: impl IntoIterator<Item = Port>,
         finishes: bool,
     ) {
-        let sources = sources.into_iter().map(|port| self.source(stage, part, port)).collect();
+        let terms: Vec<Term> = sources.into_iter().map(Into::into).collect();
+        let sources = terms.iter().map(|term| self.source(stage, part, term.port)).collect();
         let targets = targets.into_iter().map(|port| self.target(stage, part, port)).collect();
+        let mut transfer = Transfer::new(sources, targets, part, finishes);
+        // A copy keeps a mean as it is, and one fold of all inputs divides by their number anyway.
+        let needs_weights = if finishes { terms.iter().any(|term| term.ranks > 1) } else { terms.len() > 1 };
+        if self.request.keeps_means && needs_weights {
+            transfer.weights = terms.iter().map(|term| term.ranks).collect();
+        }
         // A barrier is an all-reduce of nothing: it keeps the flags and messages alone.
         if self.request.collective != Collective::Barrier {
-            self.stage(stage).transfers.push(Transfer { sources, targets, extent: part, finishes });
+            self.stage(stage).transfers.push(transfer);
         }
     }
 

@@ -23,6 +23,27 @@ pub(crate) enum Port {
     Pool(Rank, u32),
 }
 
+/// A source of a transfer, and the number of ranks whose inputs it combines.
+#[derive(Clone, Copy)]
+pub(crate) struct Term {
+    pub port: Port,
+    pub ranks: u32,
+}
+
+impl Port {
+    /// The port as a partial result of so many ranks.
+    pub fn of(self, ranks: u32) -> Term {
+        Term { port: self, ranks }
+    }
+}
+
+/// One rank's input, or data that is only copied.
+impl From<Port> for Term {
+    fn from(port: Port) -> Self {
+        port.of(1)
+    }
+}
+
 /// The inboxes of one hop.
 #[derive(Clone, Copy)]
 pub(crate) enum Row {

@@ -82,7 +82,8 @@ impl World {
     fn with(topology: Topology, limits: Limits, policy: Policy) -> Self {
         let (ranks, reproducible) = (topology.ranks(), policy.reproducible);
         let geometry = Geometry::new(&topology, &limits, DEFAULT_SCRATCH).unwrap();
-        let policy = Policy { switch_reduces: vec![(DataType::F32, Operator::Sum)], ..policy };
+        let switch_reduces = vec![(DataType::F32, Operator::Sum), (DataType::F16, Operator::Average)];
+        let policy = Policy { switch_reduces, ..policy };
         let facts = Arc::new(Facts::new(Arc::new(topology), geometry, limits, policy));
         let planners = ranks.map(|rank| Planner::sharing(Arc::clone(&facts), rank)).collect();
         Self { facts, planners, reproducible }

@@ -17,6 +17,9 @@ fn cases(world: &mut World, mut shape: Shape, seed: u64) -> Vec<Case> {
     use Collective::{AllGather, AllToAll, ReduceScatter};
     let (collective, most, size) = (shape.collective, shape.count.0, world.planners.len() as u32);
     shape.uneven &= matches!(collective, AllGather | ReduceScatter | AllToAll);
+    if collective.reduces() && seed % 5 < 2 {
+        (shape.data_type, shape.operator) = (DataType::F16, Operator::Average);
+    }
     shape.root = Rank(if collective.is_rooted() { mix(seed, 1, 2) as u32 % size } else { 0 });
     let (uneven, any_in_place) = (shape.uneven, !seed.is_multiple_of(3));
     let length =

@@ -33,10 +33,11 @@ fn field(value: u64, bits: u32) -> Result<u64> {
 fn push_step(words: &mut Vec<u64>, step: &Step) -> Result<()> {
     let start = words.len();
     words.push(0);
-    let mut has_packets = false;
+    let (mut has_packets, mut has_weights) = (false, false);
     let (action, count) = match &step.action {
         Action::Move(transfers) => {
             has_packets = push_move(words, transfers)?;
+            has_weights = push_weights(words, transfers);
             (0, transfers.len())
         }
         Action::Signal(turn, flags) => (1, push_flags(words, *turn, flags)),
@@ -51,6 +52,7 @@ fn push_step(words: &mut Vec<u64>, step: &Step) -> Result<()> {
         | u64::from(step.last_only) << 4
         | u64::from(has_packets) << 5
         | u64::from(step.action.needs().contains(StepKinds::MULTICAST)) << 6
+        | u64::from(has_weights) << 7
         | field(step.lag.into(), 16)? << 16
         | field(count as u64, 16)? << 32
         | field(size, 16)? << 48;
@@ -60,7 +62,7 @@ fn push_step(words: &mut Vec<u64>, step: &Step) -> Result<()> {
 /// Returns whether any place is packet memory.
 fn push_move(words: &mut Vec<u64>, transfers: &[Transfer]) -> Result<bool> {
     let mut places = 0;
-    for Transfer { sources, targets, extent, finishes } in transfers {
+    for Transfer { sources, targets, extent, finishes, .. } in transfers {
         let [first, sources, targets] = [places, sources.len(), targets.len()].map(|count| count as u64);
         words.push(
             first | sources << 10 | targets << 20 | u64::from(*finishes) << 30 | u64::from(extent.0) << 32,
@@ -91,6 +93,17 @@ fn push_move(words: &mut Vec<u64>, transfers: &[Transfer]) -> Result<bool> {
         }
     }
     Ok(has_packets)
+}
+
+/// If any transfer has weights, adds a word for each place, and says so. A source's is its weight, and a
+/// target's the divisor. Those of a transfer with no weights are 0.
+fn push_weights(words: &mut Vec<u64>, transfers: &[Transfer]) -> bool {
+    let has_weights = transfers.iter().any(|transfer| !transfer.weights.is_empty());
+    for Transfer { sources, targets, weights, .. } in transfers.iter().filter(|_| has_weights) {
+        let divisor = std::iter::repeat(weights.iter().sum());
+        words.extend(weights.iter().copied().chain(divisor).take(sources.len() + targets.len()).map(u64::from));
+    }
+    has_weights
 }
 
 fn push_flags(words: &mut Vec<u64>, turn: Turn, flags: &[Flag]) -> usize {
