@@ -3,6 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::time::Duration;
 
 use weftline_hal_core::exec::{OwnedStream, Session};
 use weftline_hal_core::topology::Topology;
@@ -18,7 +19,7 @@ use crate::control::UniqueId;
 use crate::diagnosis;
 use crate::geometry::Geometry;
 use crate::hub::{Hub, lock};
-use crate::memory::Registry;
+use crate::memory::{Registry, Windows};
 use crate::planner::Shape;
 use crate::recorder::Report;
 use crate::setup::{self, Obstacles, Ready};
@@ -27,7 +28,7 @@ use crate::setup::{self, Obstacles, Ready};
 ///
 /// All ranks must make the same collectives in the same order. If they do not, if one is lost, or if a
 /// wait reaches the timeout, the communicator fails on every rank with an error that names the cause,
-/// and stays failed. The outputs of calls that had not ended are then unspecified.
+/// and stays failed. The output of each call that fails, or that comes after the failure, has all bits set.
 ///
 /// Dropping a communicator waits for its queued work, and needs no other rank.
 pub struct Communicator {
@@ -151,10 +152,11 @@ impl Communicator {
         })
     }
 
-    /// The communicator's failure, if it has had one. It waits for nothing.
+    /// The communicator's failure, if it has had one. It waits for no call. The first time that it shows a
+    /// failure, it makes sure that no more puts land in this rank's windows.
     #[inline]
     pub fn status(&self) -> Result<()> {
-        self.hub.check()
+        self.hub.check_for_caller()
     }
 
     /// Waits for all that is queued on `stream`, and returns [`Self::status`].
@@ -163,20 +165,31 @@ impl Communicator {
     /// `stream` must be a live stream of this rank's device.
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.device().executor().synchronize(stream) }.map_err(|error| self.hub.fail(error))?;
+        if let Err(error) = unsafe { self.device().executor().synchronize(stream) } {
+            self.hub.fail(error);
+        }
         self.status()
     }
 
     /// Fails the communicator on every rank, and ends its running and queued work. Any thread may call
     /// this, any number of times. It needs no other rank.
     pub fn abort(&self) {
+        self.release_streams();
         self.hub.fail(diagnosis::aborted());
+        Windows::close_all(&self.hub);
     }
 
     /// Like [`Self::abort`], on this rank alone. To the others it is as if it had dropped the
     /// communicator: they finish the calls in which it has done its part, and fail in those that need it.
     pub fn leave(&self) {
+        self.release_streams();
         self.hub.leave();
+        Windows::close_all(&self.hub);
+    }
+
+    /// Lets the streams that failed calls [hold](Config::hold) go on, now and later.
+    pub(crate) fn release_streams(&self) {
+        self.hub.status().hold(Duration::ZERO);
     }
 
     /// Drops the communicator, which waits for its queued work, and says whether all of that succeeded.
@@ -242,6 +255,7 @@ impl Drop for Communicator {
         if self.hub.control.is_forked() {
             return;
         }
+        self.release_streams();
         lock(&self.hub.session).take();
         // The wait for queued work belongs on this thread, not on one that is briefly using the session.
         while Arc::strong_count(&self.session) > 1 {
@@ -249,6 +263,7 @@ impl Drop for Communicator {
         }
         // SAFETY: the session is not used again.
         unsafe { ManuallyDrop::drop(&mut self.session) };
+        Windows::close_all(&self.hub);
     }
 }
 

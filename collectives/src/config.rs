@@ -70,6 +70,12 @@ pub struct Config {
     pub model: Model,
     /// Where a failure saves the last calls, as a Chrome trace.
     pub trace_folder: Option<PathBuf>,
+    /// Whether a call waits for as long as its peers live. The timeout then bounds only the wait for ranks that
+    /// have not joined, or that do not answer.
+    pub patient: bool,
+    /// For how long a failed call holds its stream, unless the program aborts, leaves, shrinks or drops the
+    /// communicator first. The stream then ends in a device error. With zero it goes on at once.
+    pub hold: Duration,
     /// Where sequence numbers start, so that tests can reach their wrap. A multiple of 256.
     #[doc(hidden)]
     pub sequence_origin: u64,
@@ -88,6 +94,8 @@ impl Config {
             max_workers: None,
             model: Model::default(),
             trace_folder: None,
+            patient: false,
+            hold: Duration::ZERO,
             sequence_origin: 0,
         }
     }

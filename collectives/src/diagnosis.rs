@@ -1,5 +1,7 @@
 //! The words for each way in which a communicator can fail.
 
+use std::time::Duration;
+
 use weftline_hal_core::exec::status::{Cause, Fault};
 use weftline_hal_core::{Error, ErrorKind, Rank, Signature};
 
@@ -17,7 +19,16 @@ pub(crate) fn of_fault(hub: &Hub, fault: &Fault) -> Error {
         (Cause::Overlap, _) => {
             let message = format!("{} overlapped another launch on the same communicator", call(fault.ours));
             Error::new(ErrorKind::Busy, message)
-                .with_hint("order graph replays after the communicator's other work")
+                .with_hint("within one graph, order all calls of a communicator")
+        }
+        (Cause::Withdrawn, peer) => {
+            let who = peer
+                .map_or_else(|| "a rank of the multicast object".into(), |peer| hub.control.describe(peer));
+            let error = Error::new(
+                ErrorKind::PeerLost,
+                format!("{} needs {who}, which has given up the call", call(fault.ours)),
+            );
+            peer.into_iter().fold(error, Error::with_peer).with_hint("look at that rank's output")
         }
         (_, peer) => timeout(hub, peer, fault.ours),
     }
@@ -45,12 +56,15 @@ pub(crate) fn lost(hub: &Hub, peer: Rank, ours: [u64; 3]) -> Error {
 
 pub(crate) fn timeout(hub: &Hub, peer: Option<Rank>, ours: [u64; 3]) -> Error {
     let (peer, awaited) = match hub.watch.verdict() {
-        Some(Verdict { culprit, words }) => (Some(culprit), words),
+        Some(Verdict { culprit, words, .. }) => (Some(culprit), words),
         None => (peer, peer.map_or_else(|| "the network".into(), |peer| hub.control.describe(peer))),
     };
-    let error =
-        Error::new(ErrorKind::Timeout, format!("{} waited {:?} for {awaited}", call(ours), hub.timeout))
-            .with_hint("if that is no fault, raise WEFTLINE_TIMEOUT");
+    overdue(ours, hub.timeout, peer, &awaited)
+}
+
+pub(crate) fn overdue(ours: [u64; 3], waited: Duration, peer: Option<Rank>, awaited: &str) -> Error {
+    let error = Error::new(ErrorKind::Timeout, format!("{} waited {waited:?} for {awaited}", call(ours)))
+        .with_hint("if that is no fault, raise WEFTLINE_TIMEOUT");
     peer.into_iter().fold(error, Error::with_peer)
 }
 

@@ -21,10 +21,13 @@ use crate::config::Config;
 use crate::control::{Control, Directory, Handler};
 use crate::diagnosis;
 use crate::engine::{CallLog, Targets};
-use crate::memory::Imports;
+use crate::memory::{Imports, Windows};
 use crate::recorder::{FlightRecorder, Report};
 use crate::regroup::{CheckIn, Roll};
 use crate::watch::{Wait, Watch};
+
+/// A deadline that never comes, and that still fits every clock.
+const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,6 +54,8 @@ pub(crate) enum Question {
     Waiting,
     /// Whether it has decided who survives.
     Regroup(CheckIn),
+    /// To put no more into the asker's windows of these numbers, and whether its last put has landed.
+    CloseGates(Vec<u64>),
 }
 
 impl Question {
@@ -82,7 +87,10 @@ pub(crate) struct Departure {
 
 pub(crate) struct Hub {
     pub rank: Rank,
+    /// The longest wait for a rank that is not known to live.
     pub timeout: Duration,
+    /// The longest wait in a call.
+    pub call_timeout: Duration,
     pub control: Control,
     pub device: Arc<dyn Device>,
     pub status_memory: Arc<dyn Staging>,
@@ -91,6 +99,7 @@ pub(crate) struct Hub {
     pub imports: Imports,
     pub calls: CallLog,
     pub targets: Targets,
+    pub windows: Windows,
     pub recorder: FlightRecorder,
     pub watch: Arc<Watch>,
     pub roll: Roll,
@@ -112,6 +121,7 @@ impl Hub {
         let hub = Arc::new(Self {
             rank,
             timeout,
+            call_timeout: if config.patient { FOR_EVER } else { timeout },
             recorder: FlightRecorder::new(),
             watch: Arc::new(Watch::new(control.directory(), timeout)),
             roll: Roll::default(),
@@ -123,6 +133,7 @@ impl Hub {
             imports: Imports::default(),
             calls: CallLog::default(),
             targets: Targets::default(),
+            windows: Windows::default(),
             session: Mutex::default(),
             topology: OnceLock::new(),
             departures: Mutex::default(),
@@ -181,10 +192,19 @@ impl Hub {
         if self.status().is_stopped() { Err(self.failure()) } else { Ok(()) }
     }
 
-    /// [`Self::check`] for those who must not keep the rank in the job. It works after the hub has gone.
+    /// [`Self::check`] for the program, which may reuse its windows as soon as it has seen a failure.
+    #[inline]
+    pub fn check_for_caller(&self) -> Result<()> {
+        self.check().inspect_err(|_| Windows::close_all(self))
+    }
+
+    /// [`Self::check_for_caller`] for those who must not keep the rank in the job. It works after the hub has gone.
     pub fn health(self: &Arc<Self>) -> impl Fn() -> Result<()> + Send + Sync + use<> {
         let (hub, failure) = (Arc::downgrade(self), self.failure.clone());
-        move || hub.upgrade().map_or_else(|| failure.get().cloned().map_or(Ok(()), Err), |hub| hub.check())
+        move || {
+            hub.upgrade()
+                .map_or_else(|| failure.get().cloned().map_or(Ok(()), Err), |hub| hub.check_for_caller())
+        }
     }
 
     #[cold]
@@ -241,7 +261,13 @@ impl Hub {
 
     fn file_report(&self, failure: &Error) {
         let report = self.report(Some(failure.clone()));
-        tracing::info!("{report}");
+        if self.status().holds() {
+            // The program may be waiting for a stream, and never ask.
+            let hold = "its streams wait until it is aborted, revoked, shrunk or destroyed";
+            tracing::warn!("a communicator has failed, and {hold}: {report}");
+        } else {
+            tracing::info!("{report}");
+        }
         if let Some(folder) = &self.trace_folder {
             report.save_in(folder, &self.control.secret());
         }
@@ -276,6 +302,9 @@ impl Handler for Hub {
             Question::Waiting => {
                 let failure = self.check().err().filter(|error| error.peer().is_some());
                 encode(&self.watch.answer(self.recorder.calls().pop(), failure))
+            }
+            Question::CloseGates(numbers) => {
+                encode(&self.windows.close_gates(self.device.memory(), from, &numbers)?)
             }
             Question::Regroup(check_in) => encode(&self.roll.answer(from, check_in)),
         }

@@ -91,11 +91,15 @@ impl Communicator {
     /// all, and can be called again.
     pub fn shrink(&self, excluded: impl IntoIterator<Item = Rank>) -> Result<Self> {
         let (excluded, me) = (BTreeSet::from_iter(excluded), self.rank());
+        // A healthy communicator can be shrunk too, and goes on as it was.
+        let release = || self.status().inspect_err(|_| self.release_streams());
+        let _ = release();
         let invitation = match excluded.iter().find(|&&rank| rank == me || rank.index() >= self.size()) {
             Some(&rank) if rank == me => Err(Error::invalid("a rank that is excluded does not take part")),
             Some(rank) => Err(Error::invalid(format!("{rank} is out of range for {} ranks", self.size()))),
             None => self.hub.control.check_caller().and_then(|()| regroup(&self.hub, excluded)),
         };
+        let _ = release();
         self.accept(invitation.map_err(|error| error.during("shrinking").on_rank(me))?)
     }
 

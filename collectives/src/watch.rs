@@ -34,6 +34,8 @@ pub(crate) struct Verdict {
     pub culprit: Rank,
     /// Its name and what is the matter, to follow "waited for".
     pub words: String,
+    /// Whether nothing shows that it lives.
+    is_silent: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +65,8 @@ struct State {
     outcome: Option<(Instant, Option<Verdict>)>,
     /// When the last warning was given, and of whom.
     warned: Option<(Instant, Rank)>,
+    /// Since when every inquiry has ended at this rank's silence.
+    silence: Option<(Instant, Rank)>,
 }
 
 impl Watch {
@@ -112,13 +116,20 @@ impl Watch {
 
     fn inquire(&self, wait: &Wait) {
         let (start, verdict) = (Instant::now(), self.follow(wait.peer));
-        let Verdict { culprit, words } = verdict.clone().unwrap_or_else(|| Verdict {
+        let Verdict { culprit, words, is_silent } = verdict.clone().unwrap_or_else(|| Verdict {
             culprit: wait.peer,
             words: format!("{}, which is waiting too", self.directory.describe(wait.peer)),
+            is_silent: false,
         });
         let (is_waiting, waited) = (!self.awaited().is_empty(), wait.waited + start.elapsed());
         let mut state = lock(&self.state);
         (state.is_inquiring, state.outcome) = (false, Some((Instant::now(), verdict)));
+        // A call with no deadline waits only for ranks that live. One wait has to outlast all of the silence.
+        let earlier = state.silence.filter(|&(since, rank)| rank == culprit && since.elapsed() <= waited);
+        state.silence = is_silent.then(|| earlier.unwrap_or((start, culprit)));
+        if is_waiting && state.silence.is_some_and(|(since, _)| since.elapsed() > self.timeout) {
+            state.heard = Some(diagnosis::overdue(wait.call, self.timeout, Some(culprit), &words));
+        }
         if is_waiting && state.warned.is_none_or(|(at, rank)| rank != culprit || at.elapsed() > waited) {
             state.warned = Some((Instant::now(), culprit));
             drop(state);
@@ -136,11 +147,16 @@ impl Watch {
             if !seen.insert(rank) {
                 continue;
             }
+            let mut is_silent = false;
             let matter = match Question::Waiting.put::<Answer>(&self.directory, rank, patience) {
                 Ok(Answer { failure: Some(error), .. }) => {
                     let culprit = error.peer()?;
                     lock(&self.state).heard = Some(error);
-                    return Some(Verdict { culprit, words: self.directory.describe(culprit) });
+                    return Some(Verdict {
+                        culprit,
+                        words: self.directory.describe(culprit),
+                        is_silent: false,
+                    });
                 }
                 Ok(Answer { awaited, last_call, .. }) if awaited.is_empty() => match last_call {
                     Some(call) => format!("is late; its last call was {call}"),
@@ -154,13 +170,14 @@ impl Watch {
                     continue;
                 }
                 Err(error) if error.kind() == ErrorKind::Timeout => {
+                    is_silent = true;
                     "does not answer: it is stopped or cut off".into()
                 }
                 Err(error) if error.kind() == ErrorKind::PeerLost => "is gone".into(),
                 Err(_) => continue,
             };
             let words = format!("{}, which {matter}", self.directory.describe(rank));
-            return Some(Verdict { culprit: rank, words });
+            return Some(Verdict { culprit: rank, words, is_silent });
         }
         None
     }

@@ -40,13 +40,14 @@ struct Route {
 };
 
 enum Role : u8 { COLLECTIVE, SENDER, RECEIVER, ALONE };
-enum JobFlag : u8 { SCALAR_IN_MEMORY = 1, PATIENT = 2, PEER_COUNTS = 4 };
+enum JobFlag : u8 { SCALAR_IN_MEMORY = 1, PATIENT = 2, PEER_COUNTS = 4, GATED = 8 };
 
 struct Job {
     u64 signature[3];
     u64 input;
     u64 output;
-    u64 scalar;
+    u64 result;  // Elements from the output's start. With PEER_COUNTS, the `ranks` parts after the first `ranks` instead.
+    u64 scalar;  // If the job is GATED, the address of its gate.
     u64 longest;
     u64 stride;
     u64 total;
@@ -66,7 +67,7 @@ struct Job {
     u8 flags;
     u16 element_shift;
 };
-static_assert(sizeof(Job) == 152, "the host's Job");
+static_assert(sizeof(Job) == 160, "the host's Job");
 
 enum DataType : u32 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2 };
 enum Operator : u32 { SUM, PRODUCT, MAX, MIN, AVERAGE, PREMULSUM };

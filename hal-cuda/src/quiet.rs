@@ -2,8 +2,8 @@
 //!
 //! While one waits, the driver may hold back other threads' launches. If a running kernel of ours needs one
 //! of those, neither ever ends. So such a release starts only while the process has none of our launches in
-//! flight, and otherwise a thread of its own keeps it until then. Replays of a caller's own graph cannot be
-//! seen from here.
+//! flight, and otherwise a thread of its own keeps it until then. A replay of a caller's own graph shows
+//! only once the driver has taken it.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};

@@ -28,7 +28,7 @@ INLINE void start_agenda(const u64* image) {
     if (threadIdx.x == 0) {
         piece.image = image;
         piece.worker = worker;
-        piece.follows = false;
+        piece.follows = piece.is_absent = false;
         cursor = {0, 0, 0};
     }
     copy_record(piece.batch, *batch);
@@ -67,5 +67,5 @@ INLINE void next_piece(Open open) {
         piece.number = number;
         return open(channel);
     }
-    if (threadIdx.x == 0) piece.stopped = true;
+    if (threadIdx.x == 0) piece.is_absent = true;
 }

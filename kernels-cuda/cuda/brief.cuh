@@ -1,8 +1,7 @@
 // What the specialised kernels share: the handshake of a piece that has a block to itself, and waiting for packets.
 // The protocol is the interpreter's, so ranks may differ in which kernel they use.
-//
-// A thread that gives up a wait just leaves: barriers do not wait for threads that have exited.
 #pragma once
+#include "abandon.cuh"
 #include "arithmetic.cuh"
 #include "handshake.cuh"
 
@@ -89,10 +88,13 @@ struct Brief {
         return await_greeting<false>(seat, member, header);
     }
 
-    INLINE void close() const {
-        __syncthreads();
+    // Ends the block's work. False, in every thread, if any has `failed`.
+    INLINE bool close(bool failed) const {
+        if (__syncthreads_or(failed)) return false;
         admit_next_launch();
         if (threadIdx.x == 0) count_up(own);
+        if (threadIdx.x == 32) count_out(batch);
+        return true;
     }
 
     // Reads DEPTH words from each source whose bit is in `polled`, again and again until their packets have landed.

@@ -93,17 +93,20 @@ INLINE bool meet(const Direct& call, const Brief& brief, u32 member, bool& faile
     return (input | output) % 16 == 0;
 }
 
-// True if the block has nothing left to do. Otherwise it has greeted the peers of the piece that is `sequence`.
-// Unless one fails, all blocks decide alike, because they see the same buffers.
-INLINE bool run_direct(const Direct& call, u64& sequence) {
+// How far a block has come with its first piece.
+enum Start : u32 { UNOPENED, GREETED, GIVEN_UP, ENDED };
+
+// `sequence` becomes the piece's, if that is opened. Unless one fails, all blocks decide alike, because they see the
+// same buffers.
+INLINE Start run_direct(const Direct& call, u64& sequence) {
     Brief brief(call.batch, call.job, blockIdx.x);
     u32 member = my_mailbox(), sources = __popc(call.sources);
     bool meets = member < call.batch.members, failed = false;
 
     await_earlier_launches();
-    if (!brief.open()) return true;
+    if (!brief.open()) return UNOPENED;
     sequence = brief.sequence;
-    if (__syncthreads_or(meets && !meet(call, brief, member, failed))) return __syncthreads_or(failed);
+    if (__syncthreads_or(meets && !meet(call, brief, member, failed))) return __syncthreads_or(failed) ? GIVEN_UP : GREETED;
     admit_next_launch();
 
     if (sources == 1) sweep<1, 4>(call, {}, [](const Pair (&only)[1]) { return only[0]; });
@@ -116,8 +119,7 @@ INLINE bool run_direct(const Direct& call, u64& sequence) {
         u64 raised = u64(tag_of(sequence)) << 32 | 1, flag = brief.mailbox_from(member) + FLAGS_OFFSET;
         fence_system();  // Whoever sees the flag sees the block's transfer.
         push64(brief.mailbox_at(call.mailboxes[member]) + FLAGS_OFFSET, raised);
-        if (!brief.await([&] { return acquire64(flag) == raised; }, [&] { return member; })) return true;
+        failed = !brief.await([&] { return acquire64(flag) == raised; }, [&] { return member; });
     }
-    brief.close();
-    return true;
+    return brief.close(failed) ? ENDED : GIVEN_UP;
 }

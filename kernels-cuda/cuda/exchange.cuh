@@ -39,30 +39,34 @@ INLINE bool swap_and_add(const Exchange& call, const Brief& brief, u64& word) {
     return true;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) run_exchange(const Exchange __grid_constant__ call) {
+// False, in every thread, if the block has given up.
+INLINE bool exchange(const Exchange& call) {
     Brief brief(call.batch, call.job, blockIdx.x);
     u32 start = blockIdx.x * call.chunk, at = start + 8 * threadIdx.x, end = min(start + call.chunk, call.size);
     u32 member = my_mailbox(), members = call.batch.members;
-    bool greets = member < members && member != call.batch.me;
+    bool greets = member < members && member != call.batch.me, failed = false;
     u64 mailbox = greets ? call.mailboxes[member] : 0;
 
     await_earlier_launches();
     // The data and the counter are on their way together.
     u64 word = load_word(call.job.input, at, end);
-    if (!brief.open()) return;
+    if (!brief.open()) return false;
     if (greets) brief.greet(mailbox);
     if (at < end) {
-        bool has_sum = members == 2   ? swap_and_add<2>(call, brief, word)
-                       : members <= 4 ? swap_and_add<4>(call, brief, word)
-                                      : swap_and_add<EXCHANGE_MEMBERS>(call, brief, word);
-        if (!has_sum) return;
-        store_word(call.job.output, at, end, word);
+        failed = !(members == 2   ? swap_and_add<2>(call, brief, word)
+                   : members <= 4 ? swap_and_add<4>(call, brief, word)
+                                  : swap_and_add<EXCHANGE_MEMBERS>(call, brief, word));
+        if (!failed) store_word(call.job.output, at, end, word);
     }
-    if (greets && !brief.await_greeting(member, member)) return;
+    if (greets && !failed) failed = !brief.await_greeting(member, member);
     // The headers come before the data, and show that the peers are running.
     if (member < 32) {
         __syncwarp();
         admit_next_launch();
     }
-    brief.close();
+    return brief.close(failed);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) run_exchange(const Exchange __grid_constant__ call) {
+    if (!exchange(call)) abandon(call.batch, [&] { poison_result(call.job, nullptr); });
 }

@@ -45,9 +45,8 @@ INLINE Tile tile_of(ExpressStep step, u32 item, u32 start, u32 chunk) {
     return {relay, express + relay.places, start, at, min(max(relay.size, start) - start, chunk)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) run_express(const Express __grid_constant__ parameter) {
-    if (threadIdx.x < EXPRESS_WORDS) express[threadIdx.x] = load_parameter(parameter.words + threadIdx.x);
-    __syncthreads();
+// False, in every thread, if the block has given up.
+INLINE bool run_errand() {
     const Errand* errand = &record_at<Errand>(sizeof(Batch) / 8);
     while (blockIdx.x >= errand->job.first_worker + errand->job.pieces) errand = &record_at<Errand>(errand->next);
 
@@ -63,19 +62,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run_express(const Expre
     await_earlier_launches();
     // The first data and the counter are on their way together.
     u64 first_word = warp < step.items ? tile.read(0) : 0;
-    if (!brief.open()) return;
+    if (!brief.open()) return false;
     if (job.role == SENDER) {
         u64 previous = brief.own + COUNTER_SIZE + (brief.half() ^ 1) * job.mailboxes;
         auto is_free = [&] { return Header::has_begun(previous, brief.sequence - 1); };
-        if (__syncthreads_or(greets && !brief.await(is_free, member))) return;
+        if (__syncthreads_or(greets && !brief.await(is_free, member))) return false;
     }
     if (greets) brief.greet(peer() & WORD_MASK);
 
+    bool failed = false;
 #pragma unroll 1
     for (u32 next = 1, item = warp;;) {
-        if (item < step.items && tile.has(0)) {
-            if (!(step.is_deep ? run_tile<EXPRESS_DEPTH>(brief, tile, first_word) : run_tile<1>(brief, tile, first_word))) return;
-        }
+        if (item < step.items && tile.has(0) && !failed)
+            failed = !(step.is_deep ? run_tile<EXPRESS_DEPTH>(brief, tile, first_word) : run_tile<1>(brief, tile, first_word));
         item += WARPS;
         bool ends_step = item >= step.items;
         if (ends_step) {
@@ -91,6 +90,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run_express(const Expre
         if (ends_step) __syncthreads();
     }
 
-    if (greets && job.role != SENDER && !brief.await_greeting(job.role == COLLECTIVE ? member() : 0, member())) return;
-    brief.close();
+    if (greets && job.role != SENDER && !failed) failed = !brief.await_greeting(job.role == COLLECTIVE ? member() : 0, member());
+    return brief.close(failed);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) run_express(const Express __grid_constant__ parameter) {
+    if (threadIdx.x < EXPRESS_WORDS) express[threadIdx.x] = load_parameter(parameter.words + threadIdx.x);
+    __syncthreads();
+    if (run_errand()) return;
+    const Batch& batch = record_at<Batch>(0);
+    abandon(batch, [&] {
+#pragma unroll 1
+        for (u32 job = 0, word = sizeof(Batch) / 8; job < batch.jobs; job++, word = record_at<Errand>(word).next)
+            poison_result(record_at<Errand>(word).job, nullptr);
+    });
 }

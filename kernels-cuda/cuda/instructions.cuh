@@ -129,8 +129,15 @@ INLINE u32 draw(u64 address, u32 last) {
     return v;
 }
 
+INLINE void count_around(u64 address, u32 last) { asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(address), "r"(last) : "memory"); }
+
+INLINE void count_down(u64 address) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], -1;" ::"l"(address) : "memory"); }
+
 // After a block barrier, this also orders what the block's other threads did before that barrier.
 INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// The same, and it also keeps a later load behind an earlier store.
+INLINE void fence_fully() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // Orders accesses to one memory through different addresses.
 INLINE void fence_alias() { asm volatile("fence.proxy.alias;" ::: "memory"); }
@@ -152,6 +159,12 @@ INLINE void admit_next_launch() { asm volatile(FROM_SM_90("griddepcontrol.launch
 
 // A GPU's scheduler lets a block's other threads run without being asked.
 INLINE void between_polls() {}
+
+// Between the polls of a wait that is expected to be long.
+INLINE void doze() { asm volatile("nanosleep.u32 20000;"); }
+
+// Ends all work of the context, whose every later call then returns an error.
+INLINE void raise_device_error() { asm volatile("trap;"); }
 
 INLINE u64 now_ns() {
     u64 v;

@@ -61,7 +61,11 @@ INLINE bool run_lane(const Route& route, bool& failed, bool& greeted) {
                 if (narrow && __syncthreads_or(failed)) return false;
                 failed = !run_transfers(step, items, set, !narrow && !step.has_packets());
 #if HAS_SWITCH
-                if (has_switch(step)) cross_aliases();
+                if (has_switch(step)) {
+                    cross_aliases();
+                    // The trial at set-up runs alone, and judges the switch by its results.
+                    if (job.role != ALONE && !is_switch_whole()) failed = true;
+                }
 #endif
                 continue;
             }
@@ -90,15 +94,26 @@ INLINE bool run_piece(bool resumes) {
         greeted = true;
         direct = __syncthreads_and(greeting == OFFERED);
     }
-    if (!run_lane(direct ? job.direct : job.staged, failed, greeted)) return false;
+    bool is_open = !(job.flags & GATED) || enter_gate();
+    if (is_open && !run_lane(direct ? job.direct : job.staged, failed, greeted)) return false;
+    if (job.flags & GATED) leave_gate();
     if (!greeted && !failed && my_mailbox() < piece.peers) failed = await_greeting() == FAILED;
     return !__syncthreads_or(failed);
 }
 
+OUTLINE void give_up() {
+    if (!piece.stopped && piece.job.direct.lanes != 0) withdraw();
+    abandon(piece.batch, [] {
+        const Job* jobs = reinterpret_cast<const Job*>(piece.image + piece.batch.jobs_at);
+#pragma unroll 1
+        for (u32 job = 0; job < piece.batch.jobs; job++) poison_result(jobs[job], piece.image);
+    });
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) run_plans(const Parameters __grid_constant__ parameters) {
     u64 sequence = 0;
-    bool resumes = parameters.direct.size != 0;
-    if (resumes && run_direct(parameters.direct, sequence)) return;
+    Start start = parameters.direct.size != 0 ? run_direct(parameters.direct, sequence) : UNOPENED;
+    if (start == ENDED) return;
 
     const u64* image = parameters.spilled != nullptr ? parameters.spilled : parameters.image;
     // The stream may have copied a spilled image to where it lies.
@@ -113,17 +128,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run_plans(const Paramet
     await_earlier_launches();
 
     if (threadIdx.x < 32) next_piece([&](u32 channel) {
-        if (!resumes) return open_piece(channel);
+        if (start == UNOPENED) return open_piece(channel);
         describe_piece(channel, sequence);
         piece.stopped = false;
     });
 #pragma unroll 1
-    for (;; resumes = false) {
+    for (;; start = UNOPENED) {
         __syncthreads();
-        if (piece.stopped || !run_piece(resumes)) return;
+        if (piece.is_absent || piece.stopped || start == GIVEN_UP || !run_piece(start == GREETED)) break;
         if (threadIdx.x >= 32) continue;
         if (threadIdx.x == 0) close_piece();
         __syncwarp();
         next_piece([](u32 channel) { open_piece(channel); });
     }
+    if (!piece.is_absent) give_up();
+    else if (threadIdx.x == 0) count_out(piece.batch);
 }

@@ -15,6 +15,9 @@ constexpr u32 STREAMS = 8;
 // The backend's own part of the arena.
 constexpr u32 PREFIX_STOPPED = 0;            // A copy that is cheap to read.
 constexpr u32 PREFIX_MIRROR = 8;             // The address of the queues' mirror, or 0.
+constexpr u32 PREFIX_PRESENT = 16;           // Holds 1, so that the switch can count its members.
+constexpr u32 PREFIX_ENDED = 32;             // Counts the blocks of a batch that have ended, and starts over.
+constexpr u32 PREFIX_CLAIMED = 36;           // Whether a block has taken on the end of a failed batch.
 constexpr u32 PREFIX_DRAWS = 64;             // Shares out a direct transfer.
 constexpr u32 PREFIX_POSTED = 128;           // Each queue's count of messages.
 constexpr u32 PREFIX_QUEUE_COUNTERS = 2048;  // Each queue's counter, which is like a channel's.
@@ -33,7 +36,8 @@ struct Piece {
     u32 mailboxes_at, packets_at, scratch_at;  // Of this piece's half.
     u32 peers;                                 // The number of mailboxes.
     bool follows;                              // Whether this launch has already run a piece here.
-    bool stopped;                              // Or there is no piece left.
+    bool stopped;                              // Whether the piece must not start.
+    bool is_absent;                            // Whether the worker has run all its pieces.
 };
 
 __shared__ Piece piece;

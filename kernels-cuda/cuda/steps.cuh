@@ -1,4 +1,4 @@
-// The steps that move no data: flags, network messages and window counters.
+// The steps that move no data: flags, network messages, and windows' counters and gates.
 // Each is called by the whole block after a barrier, and returns false if this thread gave up a wait.
 #pragma once
 #include "watch.cuh"
@@ -74,6 +74,24 @@ OUTLINE bool settle(Step step, const u64* items, Chunk chunk) {
         if (!wait_for(NOBODY, [&] { return acquire32(done) != 0; })) return false;
     }
     return true;
+}
+
+// A put passes its window's gate, as hal-core's `exec::gate` lays down. False, in every thread, if that is closed.
+OUTLINE bool enter_gate() {
+    bool is_closed = false;
+    if (threadIdx.x == 0) {
+        count_up(piece.job.scalar + 8);
+        fence_fully();
+        is_closed = acquire64(piece.job.scalar) != 0;
+    }
+    return !__syncthreads_or(is_closed);
+}
+
+OUTLINE void leave_gate() {
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    fence_system();  // The put has landed before the owner sees the count fall.
+    count_down(piece.job.scalar + 8);
 }
 
 // Notify and await both count their calls in the word at the input.

@@ -93,3 +93,12 @@ INLINE void cross_aliases() {
     __syncthreads();
     if (threadIdx.x == 0) fence_alias();
 }
+
+// A rank that fails or exits takes its memory out of the multicast object, whoever is still using that. So after a step
+// through the switch, and before anything is passed on, one thread has the switch count its members. False if one is missing.
+OUTLINE bool is_switch_whole() {
+    __syncthreads();
+    if (threadIdx.x != 0 || load_switched_word<Integer64, SUM>(piece.batch.multicast + PREFIX_PRESENT) == piece.batch.members) return true;
+    report_withdrawal(NOBODY);
+    return false;
+}

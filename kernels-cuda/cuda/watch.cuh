@@ -2,7 +2,7 @@
 #pragma once
 #include "piece.cuh"
 
-enum Cause : u32 { TIMEOUT = 1, MISMATCH, PEER_GONE, OVERLAP };
+enum Cause : u32 { TIMEOUT = 1, MISMATCH, PEER_GONE, OVERLAP, WITHDRAWN };
 
 struct Status {
     u32 halt;
@@ -13,9 +13,11 @@ struct Status {
     u64 theirs[3];
     u32 gone[MAX_MEMBERS];
     u64 stall[3];
+    u64 hold;
 };
 
 constexpr u64 WORD_MASK = (1ull << 56) - 1;
+constexpr u64 MILLISECOND = 1000000, SECOND = 1000 * MILLISECOND;
 
 struct Header {
     Pair words[3];
@@ -29,6 +31,10 @@ struct Header {
         push_pair(mailbox + 16, {word(signature[2]), word(input)});
         push_pair(mailbox + 32, {word(output), word(input >> 56 | output >> 56 << 8 | offered << 16)});
     }
+    // Replaces the count with one that no call has.
+    static INLINE void withdraw(u64 mailbox, u64 sequence) { push64(mailbox + 8, WORD_MASK | sequence << 56); }
+    INLINE bool is_withdrawn() const { return (words[0].high & WORD_MASK) == WORD_MASK; }
+
     // Whether the peer has begun that piece, and so has ended all before it.
     static INLINE bool has_begun(u64 mailbox, u64 sequence) { return u8(acquire64(mailbox) >> 56) == u8(sequence); }
 
@@ -70,10 +76,33 @@ OUTLINE void report(Cause cause, u32 member, u64 kinds = 0, u64 count = 0, u64 d
     status->cause = cause;
 }
 
+INLINE bool is_gone(u32 member) { return acquire32(piece.batch.status + offsetof(Status, gone) + 4 * member) != 0; }
+
+// Whether the communicator's work has stopped, here or on the host's word.
+INLINE bool has_stopped() {
+    u64 stopped = piece.batch.arena + PREFIX_STOPPED;
+    if (poll32(stopped) != 0) return true;
+    if (poll32(piece.batch.status + offsetof(Status, halt)) == 0) return false;
+    push32(stopped, 1);
+    return true;
+}
+
+// Stops because a member has taken back memory that the piece needs. That member knows why, so its word gets a second
+// to reach the host first.
+OUTLINE void report_withdrawal(u32 member) {
+    for (u64 start = now_ns(); !has_stopped(); doze()) {
+#pragma unroll 1
+        for (u32 other = 0; other < piece.batch.members; other++)
+            if ((member == NOBODY || member == other) && is_gone(other)) return report(PEER_GONE, other);
+        if (now_ns() - start > SECOND) return report(WITHDRAWN, member);
+    }
+}
+
 // Whether an arrived header shows this rank's call. If not, that is reported.
 INLINE bool agrees(const Header& header, u32 member) {
     if (header.shows(piece.job.signature[0], count_for(member, 1), piece.job.signature[2])) return true;
-    report(MISMATCH, member, header.words[0].low, header.words[0].high, header.words[1].low);
+    if (header.is_withdrawn()) report_withdrawal(member);
+    else report(MISMATCH, member, header.words[0].low, header.words[0].high, header.words[1].low);
     return false;
 }
 
@@ -88,13 +117,7 @@ constexpr i64 STALL_NS = 50000000;
 // One slow look at why `awaited` has not delivered. Returns the wait's next state, or GIVE_UP.
 OUTLINE u64 inspect(u64 state, u32 awaited) {
     const Batch& batch = piece.batch;
-    u64 stopped = batch.arena + PREFIX_STOPPED;
-    if (poll32(stopped) != 0) return GIVE_UP;
-    if (poll32(batch.status + offsetof(Status, halt)) != 0) {
-        push32(stopped, 1);
-        return GIVE_UP;
-    }
-    auto is_gone = [&](u32 member) { return acquire32(batch.status + offsetof(Status, gone) + 4 * member) != 0; };
+    if (has_stopped()) return GIVE_UP;
 
     // A member that has not even started is the cause, whoever this wait is for.
     u32 absent = NOBODY, lost = awaited != NOBODY && is_gone(awaited) ? awaited : NOBODY;
@@ -124,7 +147,7 @@ OUTLINE u64 inspect(u64 state, u32 awaited) {
         stall[2] = ((now - start) & ~SUSPECT_MASK) | blamed;
     }
     // The network engine knows whom a message is waiting for, so it gets a second to say so first.
-    u64 limit = batch.timeout_ns + (blamed == NOBODY ? 1000000000ull : 0);
+    u64 limit = batch.timeout_ns + (blamed == NOBODY ? SECOND : 0);
     if (!(piece.job.flags & PATIENT) && i64(now - start) > i64(limit)) {
         report(TIMEOUT, blamed);
         return GIVE_UP;

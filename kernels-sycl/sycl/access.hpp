@@ -32,6 +32,13 @@ INLINE void poke(u64 address, T value) {
     at<volatile T>(address) = value;
 }
 
+// A word that this tile alone updates, in its own memory.
+template <typename T>
+INLINE auto counter(u64 address) {
+    using sycl::access::address_space;
+    return sycl::atomic_ref<T, sycl::memory_order::relaxed, sycl::memory_scope::device, address_space::global_space>(at<T>(address));
+}
+
 // Sends this work-item's stores on their way, ahead of its later ones.
 INLINE void release() { sycl::atomic_fence(sycl::memory_order::release, sycl::memory_scope::system); }
 

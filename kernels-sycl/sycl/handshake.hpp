@@ -1,6 +1,6 @@
 // The start and the end of a piece, as hal-core's `exec::channel` lays them down.
 #pragma once
-#include "watch.hpp"
+#include "steps.hpp"
 
 // The first item takes a channel for a job. No other item may be using the piece.
 INLINE void open_piece(const Worker& w, Words job, u32 channel) {
@@ -10,6 +10,8 @@ INLINE void open_piece(const Worker& w, Words job, u32 channel) {
     piece.sequence = 0;
     piece.is_declined = 0;
     if (peek<u32>(piece.batch.arena + prefix::STOPPED)) return w.fail();
+    piece.is_shut_out = 0;
+    if (piece.job.flags & GATED) enter_gate(w);
     if (piece.job.role == ALONE) return;
 
     // A session's launches run in order, so the counter needs no atomic update.
@@ -22,6 +24,7 @@ INLINE void open_piece(const Worker& w, Words job, u32 channel) {
 INLINE void close_piece(const Worker& w) {
     u64 counter = w.channel_at(w.batch().me);
     if (w.job().role != ALONE) poke(counter, peek<u64>(counter) + 1);
+    if (w.job().flags & GATED) leave_gate(w);
 }
 
 INLINE bool must_scrub(const Worker& w) { return w.job().role != ALONE && w.piece->sequence % (1 << 30) < 2; }

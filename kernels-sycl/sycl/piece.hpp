@@ -11,11 +11,12 @@ constexpr u32 RING = 128, ENTRIES = 1 << 14, ENVELOPE = 64, STREAMS = 8;
 }
 namespace status {
 constexpr u32 HALT = 0, CAUSE = 4, PEER = 8, SEQUENCE = 16, OURS = 24, THEIRS = 48, GONE = 72;
-constexpr u32 STALL = GONE + 4 * MAX_MEMBERS;
+constexpr u32 STALL = GONE + 4 * MAX_MEMBERS, HOLD = STALL + 24;
 }
-// The backend's own part of an arena: whether work has stopped, and each queue's count of messages.
+// The backend's own part of an arena: whether work has stopped, how many of a batch's work-groups have ended, and each
+// queue's count of messages.
 namespace prefix {
-constexpr u32 STOPPED = 0, POSTED = 128;
+constexpr u32 STOPPED = 0, ENDED = 32, POSTED = 128;
 }
 
 // The start of the launch image is copied to local memory. Any rest is read where it lies, in the host's.
@@ -60,6 +61,8 @@ struct Piece {
     u32 worker, channel;
     // Whether a peer has offered no buffers.
     u32 is_declined;
+    // What the first item has found out for all: that a put's gate is closed, and that the work-group ends a failed batch.
+    u32 is_shut_out, ends_failure;
     // Each member's input and output, if it has offered them.
     u64 buffers[MAX_MEMBERS][2];
 };
@@ -71,6 +74,7 @@ struct View {
 
     INLINE const LOCAL Batch& batch() const { return piece->batch; }
     INLINE const LOCAL Job& job() const { return piece->job; }
+    INLINE Words job_at(u32 index) const { return image + (batch().jobs_at + index * sizeof(Job) / 8); }
     INLINE u32 half() const { return piece->sequence & 1; }
     INLINE u32 tag() const { return u32(piece->sequence) | 0x80000000; }
 

@@ -1,5 +1,6 @@
 // The kernel that runs any launch. Each work-group is a worker: it runs its pieces of the launch's jobs one after
 // another, and waits for no other work-group of its own rank. An item never waits for another except at a barrier.
+#include "ending.hpp"
 #include "ferry.hpp"
 #include "handshake.hpp"
 #include "move.hpp"
@@ -69,7 +70,7 @@ INLINE bool run_piece(Worker& w, Words job, u32 number, u32 channel) {
         if (w.item == 0) ferry(w);
         if (!w.meet()) return false;
     }
-    if (!run_lane(w, offers && !w.piece->is_declined ? w.job().direct : w.job().staged, number)) return false;
+    if (!w.piece->is_shut_out && !run_lane(w, offers && !w.piece->is_declined ? w.job().direct : w.job().staged, number)) return false;
     if (!hears_first) hear_peers(w);
     // The next header on this channel tells the peers that all of this piece is over.
     if (!w.publish()) return false;
@@ -118,8 +119,8 @@ extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((oneapi::experimental
     for (u32 i = w.item; i < words && i < CACHED_WORDS; i += w.items) common->image[i] = image[i];
     w.meet();
     if (w.item == 0) join_batch(w, u32(self.get_global_id(0)) / w.items);
-    if (!w.meet()) return;
+    bool goes_on = w.meet();
 #pragma unroll 1
-    for (u32 job = 0; job < w.batch().jobs; job++)
-        if (!run_job(w, w.image + (w.batch().jobs_at + job * sizeof(Job) / 8))) return;
+    for (u32 job = 0; goes_on && job < w.batch().jobs; job++) goes_on = run_job(w, w.job_at(job));
+    end_batch(w);
 }

@@ -1,4 +1,4 @@
-// The steps that move no data: flags, network messages and window counters. Each follows a barrier.
+// The steps that move no data: flags, network messages, and windows' counters and gates. Each follows a barrier.
 #pragma once
 #include "watch.hpp"
 
@@ -74,4 +74,16 @@ INLINE void run_counter(const Worker& w, Step step) {
     } else if (await(w, step.count(), [&] { return i64(peek<u64>(signals) - calls) >= 0; })) {
         acquire();
     }
+}
+
+// A put passes its window's gate, as hal-core's `exec::gate` lays down. The first item calls these two.
+INLINE void enter_gate(const Worker& w) {
+    counter<u64>(w.job().scalar + 8).fetch_add(1);
+    refresh();
+    w.piece->is_shut_out = peek<u64>(w.job().scalar) != 0;
+}
+
+INLINE void leave_gate(const Worker& w) {
+    counter<u64>(w.job().scalar + 8).fetch_sub(1);
+    release();
 }

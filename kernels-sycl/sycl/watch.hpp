@@ -28,13 +28,10 @@ INLINE bool agrees_with(const Worker& w, u32 member) {
     return content(difference) == 0;
 }
 
-// Stops the communicator's work for good, and says whether it was running. This is the kernel's only atomic operation,
-// and its word is in the tile's own memory.
+// Stops the communicator's work for good, and says whether it was running.
 INLINE bool stop(const Worker& w) {
-    using Word = sycl::atomic_ref<u32, sycl::memory_order::relaxed, sycl::memory_scope::device,
-                                  sycl::access::address_space::global_space>;
     w.fail();
-    return Word(at<u32>(w.batch().arena + prefix::STOPPED)).exchange(1) == 0;
+    return counter<u32>(w.batch().arena + prefix::STOPPED).exchange(1) == 0;
 }
 
 // Tells the host why work has stopped, unless another item was first.

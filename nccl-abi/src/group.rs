@@ -18,6 +18,7 @@ struct Pending {
     is_in_progress: bool,
     /// The first call that was refused. Then none is issued.
     refusal: Option<Error>,
+    waits: Vec<Box<dyn FnOnce()>>,
 }
 
 thread_local! {
@@ -55,6 +56,11 @@ pub fn adopt(thread: Option<JoinHandle<Result<()>>>) -> Code {
     Code::Success
 }
 
+/// Runs `wait` now, or at the end of the group.
+pub fn at_end(wait: impl FnOnce() + 'static) {
+    if is_open() { PENDING.with_borrow_mut(|pending| pending.waits.push(Box::new(wait))) } else { wait() }
+}
+
 /// Issues a call, now or at the end of the group.
 ///
 /// # Safety
@@ -83,9 +89,10 @@ fn close(conclude: impl FnOnce(Vec<Call>) -> Result<()>) -> Result<Code> {
         pending.depth = pending.depth.checked_sub(1).ok_or_else(|| Error::unsupported("no group is open"))?;
         Ok::<_, Error>((pending.depth == 0).then(|| std::mem::take(pending)))
     });
-    let Some(Pending { calls, tasks, is_in_progress, refusal, .. }) = outermost? else {
+    let Some(Pending { calls, tasks, is_in_progress, refusal, waits, .. }) = outermost? else {
         return Ok(Code::Success);
     };
+    waits.into_iter().for_each(|wait| wait());
     let outcomes =
         tasks.into_iter().map(|task| task.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
     outcomes.fold(refusal.map_or(Ok(()), Err), Result::and)?;

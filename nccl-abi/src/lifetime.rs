@@ -2,16 +2,36 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use weftline::{Error, ErrorKind, Result};
+use weftline::hal::reaper::outlasts;
+use weftline::{Communicator, Error, ErrorKind, Result};
 
 use crate::boundary::{Code, Out, exports, remember, required};
 use crate::comm::{Booking, Comm, CommId};
+use crate::group;
 
 /// Waits for the communicator's queued work, and lets go of it.
 fn close(task: &Booking) -> Result<()> {
     // If another thread is still in a call, it is the one to drop it.
     task.take_communicator().and_then(Arc::into_inner).map_or(Ok(()), |communicator| communicator.close())
+}
+
+/// How long an abort waits for its communicator's work to end. That takes far less, unless the work is queued behind
+/// something that is stuck.
+const ABORT_WAIT: Duration = Duration::from_secs(2);
+
+/// Stops the communicator at once, and leaves it to a thread to drop. In a group the wait for that comes at the end,
+/// when all its communicators have been stopped.
+fn abort(communicator: Arc<Communicator>) -> Result<()> {
+    communicator.leave();
+    let thread = std::thread::Builder::new().name("weftline-nccl".into()).spawn(move || drop(communicator));
+    let thread = thread.map_err(|cause| Error::system("starting a thread", cause))?;
+    let deadline = Instant::now() + ABORT_WAIT;
+    group::at_end(move || {
+        _ = outlasts(deadline.saturating_duration_since(Instant::now()), || !thread.is_finished())
+    });
+    Ok(())
 }
 
 exports! {
@@ -37,7 +57,7 @@ exports! {
             comm.retire();
             // PyTorch and cudarc abort as their ordinary way out, while peers may be in their last call.
             let communicator = comm.fail(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
-            communicator.inspect(|communicator| communicator.leave());
+            communicator.map_or(Ok(()), abort)?;
         }
         Ok(())
     }

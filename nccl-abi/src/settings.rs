@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
@@ -12,6 +13,8 @@ use weftline::{Builder, Error, Features, Result};
 use crate::boundary::VERSION;
 
 const UNSET: c_int = c_int::MIN;
+/// How long a failed call holds its stream. It outlasts the minute for which PyTorch's watchdog sleeps before it acts.
+const HOLD: Duration = Duration::from_secs(120);
 
 /// The start of `ncclConfig_t`, as far as the last field that matters here.
 #[repr(C)]
@@ -97,6 +100,11 @@ impl Config {
 
     pub fn builder(&self, device: usize) -> Result<Builder> {
         let mut builder = Builder::new().backend(backend()?.name()).device(device);
+        // As with NCCL, deadlines are the program's business, and it may not look for errors before it uses a result.
+        builder = builder.patient(variable("WEFTLINE_TIMEOUT").is_none());
+        if variable("WEFTLINE_HOLD").is_none() {
+            builder = builder.hold(HOLD);
+        }
         if let Some(name) = interface()? {
             builder = builder.interface(name);
         }

@@ -54,6 +54,11 @@ void heed_faults() {
     if (running.context->fault != 0) abandon_block();
 }
 
+void trap() {
+    running.context->fault = LAUNCH_FAILED;
+    abandon_block();
+}
+
 void translate(Translation& entry, uint64_t address, size_t size, bool writes) {
     if (!look_up(entry, address, size, writes)) fault(writes ? "a store with no access" : "a load with no access", address);
 }

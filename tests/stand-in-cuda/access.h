@@ -26,6 +26,8 @@ extern thread_local constinit Running running;
 void begin_block(Context* context, Switching switching);
 // Leaves the block if another of its context has faulted.
 void heed_faults();
+// Ends the kernel with an error, as the instruction of that name does.
+[[noreturn]] void trap();
 void translate(Translation& entry, uint64_t address, size_t size, bool writes);
 
 inline void check_access(uint64_t address, size_t size, bool writes) {

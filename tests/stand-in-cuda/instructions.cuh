@@ -76,8 +76,11 @@ inline void push_pair_if(bool wanted, u64 address, Pair value) {
 inline void await_earlier_launches() {}
 inline void admit_next_launch() {}
 inline void fence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void fence_fully() { fence_system(); }
 inline void fence_alias() {}
 inline void between_polls() { heed_faults(), yield_thread(); }
+inline void doze() { between_polls(); }
+inline void raise_device_error() { trap(); }
 inline u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 inline u64 count_and_fetch(u64 address) { return std::atomic_ref(*aligned<u64>(address, true)).fetch_add(1); }
@@ -88,6 +91,8 @@ inline u32 draw(u64 address, u32 last) {
     while (!counter.compare_exchange_weak(old, old >= last ? 0 : old + 1)) {}
     return old;
 }
+inline void count_around(u64 address, u32 last) { draw(address, last); }
+inline void count_down(u64 address) { std::atomic_ref(*aligned<u64>(address, true)).fetch_sub(1); }
 inline u32 atomicCAS(u32* word, u32 expected, u32 value) {
     std::atomic_ref(*aligned<u32>(u64(word), true)).compare_exchange_strong(expected, value);
     return expected;

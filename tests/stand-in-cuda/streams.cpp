@@ -2,6 +2,7 @@
 #include <condition_variable>
 #include <deque>
 #include <future>
+#include <map>
 #include <memory>
 #include <set>
 #include <thread>
@@ -18,10 +19,21 @@ struct UserObject {
     ~UserObject() { destroy(data); }
 };
 
-// Its work in the order of capture, which respects every dependency.
+struct Event;
+
+// A node that waits for an event or records it, once so much of the graph's work has run.
+struct EventNode {
+    Event* event;
+    bool records;
+    size_t after;
+};
+
+// Its work in the order of capture, which respects every dependency. A piece of work is known by its number from 1, and
+// so is an event's node.
 struct Graph {
     uint64_t id;
     std::vector<Task> work;
+    std::vector<EventNode> event_nodes;
     std::vector<std::shared_ptr<UserObject>> objects;
     std::vector<Stream*> streams;
 };
@@ -48,6 +60,7 @@ struct Stream {
     // An empty entry ends the stream.
     std::deque<Task> queue;
     Graph* capture = nullptr;
+    size_t last_node = 0;
     Context* const context = current();
     static inline std::atomic<uint64_t> created;
     const uint64_t id = ++created;
@@ -98,9 +111,9 @@ int enqueue(Stream* handle, Task work) {
     Stream& stream = resolve(handle);
     REQUIRE(stream.context == current(), INVALID_HANDLE);
     REQUIRE(stream.context->fault == 0, stream.context->fault);
-    if (stream.capture) stream.capture->work.push_back(std::move(work));
-    else stream.push(std::move(work));
-    return SUCCESS;
+    if (!stream.capture) return stream.push(std::move(work)), SUCCESS;
+    stream.capture->work.push_back(std::move(work));
+    return stream.last_node = stream.capture->work.size(), SUCCESS;
 }
 
 int synchronize(Stream* handle) {
@@ -184,10 +197,14 @@ API cuEventQuery(Event* event) {
     return is_pending ? NOT_READY : SUCCESS;
 }
 
-API cuStreamWaitEvent(Stream* handle, Event* event, unsigned) {
+API cuStreamWaitEvent(Stream* handle, Event* event, unsigned is_external) {
     MAY_FAIL();
     Stream& stream = resolve(handle);
     std::lock_guard lock(events_mutex);
+    if (is_external) {
+        REQUIRE(stream.capture, INVALID_VALUE);
+        return stream.capture->event_nodes.push_back({event, false, stream.capture->work.size()}), SUCCESS;
+    }
     if (event->graph && !stream.capture) (stream.capture = event->graph)->streams.push_back(&stream);
     // A dependency cannot cross the edge of a capture.
     REQUIRE(stream.capture == event->graph, CAPTURE_UNSUPPORTED);
@@ -199,7 +216,7 @@ API cuStreamBeginCapture_v2(Stream* stream, int) {
     static std::atomic<uint64_t> captures;
     MAY_FAIL();
     REQUIRE(uintptr_t(stream) > 2 && !stream->capture, CAPTURE_UNSUPPORTED);
-    return stream->capture = new Graph{++captures, {}, {}, {stream}}, SUCCESS;
+    return stream->capture = new Graph{++captures, {}, {}, {}, {stream}}, SUCCESS;
 }
 
 API cuStreamEndCapture(Stream* stream, Graph** graph) {
@@ -209,11 +226,12 @@ API cuStreamEndCapture(Stream* stream, Graph** graph) {
     return SUCCESS;
 }
 
-API cuStreamGetCaptureInfo_v2(Stream* handle, int* status, uint64_t* id, Graph** graph, void*, void*) {
+API cuStreamGetCaptureInfo_v2(Stream* handle, int* status, uint64_t* id, Graph** graph, const size_t** nodes, size_t* count) {
     MAY_FAIL();
     *graph = resolve(handle).capture;
     *status = *graph != nullptr;
     *id = *graph ? (*graph)->id : 0;
+    if (nodes) *nodes = &resolve(handle).last_node, *count = 1;
     return SUCCESS;
 }
 
@@ -230,6 +248,23 @@ API cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned, unsigned
     MAY_FAIL();
     return graph->objects.emplace_back(object), SUCCESS;
 }
+
+API cuGraphAddEventRecordNode(size_t* node, Graph* graph, const size_t* after, size_t count, Event* event) {
+    MAY_FAIL();
+    REQUIRE(count == 1 && *after <= graph->work.size(), INVALID_VALUE);
+    graph->event_nodes.push_back({event, true, *after});
+    return *node = graph->event_nodes.size(), SUCCESS;
+}
+
+// Edges lead only from work to an event's node. The latest implies the others, so none needs removing.
+API cuGraphAddDependencies(Graph* graph, const size_t* from, const size_t* to, size_t count) {
+    MAY_FAIL();
+    REQUIRE(count == 1 && *from <= graph->work.size() && *to <= graph->event_nodes.size(), INVALID_VALUE);
+    size_t& after = graph->event_nodes[*to - 1].after;
+    return after = std::max(after, *from), SUCCESS;
+}
+API cuGraphRemoveDependencies(Graph*, const size_t*, const size_t*, size_t) { return SUCCESS; }
+
 API cuGraphDestroy(Graph* graph) { return delete graph, injected(__func__); }
 
 API cuGraphInstantiateWithFlags(Executable** executable, Graph* graph, uint64_t) {
@@ -240,8 +275,24 @@ API cuGraphExecDestroy(Executable* executable) { return delete executable, injec
 
 API cuGraphLaunch(Executable* executable, Stream* stream) {
     MAY_FAIL();
-    return enqueue(stream, [graph = *executable] {
-        for (const Task& work : graph->work) work();
+    // The nodes of events take effect now, as if each had been a call.
+    std::multimap<size_t, Task> steps;
+    std::unique_lock lock(events_mutex);
+    for (auto [event, records, after] : (*executable)->event_nodes) {
+        if (records) {
+            auto reached = std::make_shared<std::promise<void>>();
+            event->reached = reached->get_future();
+            steps.emplace(after, [reached] { reached->set_value(); });
+        } else if (event->reached.valid()) {
+            steps.emplace(after, [reached = event->reached] { reached.wait(); });
+        }
+    }
+    lock.unlock();
+    return enqueue(stream, [graph = *executable, steps] {
+        for (size_t done = 0; done <= graph->work.size(); done++) {
+            for (auto [step, end] = steps.equal_range(done); step != end; step++) step->second();
+            if (done < graph->work.size()) graph->work[done]();
+        }
     });
 }
 API cuGraphUpload(Executable*, Stream*) { return SUCCESS; }

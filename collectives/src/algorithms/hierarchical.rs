@@ -129,7 +129,8 @@ fn climb(lane: &mut Builder<'_>, home: &Home<'_>, part: Part) {
     let Branch { parent, children, depth, .. } = trees.branch(lane.index, topology.domain_index(me) as u32);
     let across = |domain: u32| Pipe(topology.domains()[domain as usize].ranks()[shard], 0);
     let ranks_in = |domain: u32| topology.domains()[domain as usize].ranks().len() as u32;
-    let partial = |&(child, _): &(u32, u32)| across(child).of(trees.subtree(lane.index, child).map(ranks_in).sum());
+    let partial =
+        |&(child, _): &(u32, u32)| across(child).of(trees.subtree(lane.index, child).map(ranks_in).sum());
     let children: Vec<_> = children.iter().map(partial).collect();
     let gateway = home.members[shard];
 

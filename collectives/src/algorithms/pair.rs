@@ -21,7 +21,13 @@ pub(crate) fn outline(survey: &Survey, linked: bool) -> Outline {
 /// One end of a transfer between `me` and `peer`.
 pub(crate) fn plan(survey: &Survey, me: Rank, peer: Rank, direction: Direction, protocol: Protocol) -> Plan {
     let packets = protocol == Protocol::Packets;
-    let request = Request { collective: Collective::SendRecv, root: Rank(0), uneven: false, packets, keeps_means: false };
+    let request = Request {
+        collective: Collective::SendRecv,
+        root: Rank(0),
+        uneven: false,
+        packets,
+        keeps_means: false,
+    };
     let mut lane = Builder::new(survey, me, request, &Outline::hop(Load::default()), protocol, 0);
     match direction {
         Direction::Send => lane.pass(0, Part(0), [Port::Input], [Port::Pipe(peer, 0)]),

@@ -4,8 +4,8 @@
 use weftline_hal_core::plan::Part;
 use weftline_hal_core::{Algorithm, Collective, Rank};
 
-use super::builder::{Builder, Term};
 use super::builder::Port::{self, Input, Output};
+use super::builder::{Builder, Term};
 use super::{Arrange, Load, Outline, Refusal, Request};
 use crate::planner::Survey;
 

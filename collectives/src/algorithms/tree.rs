@@ -64,7 +64,8 @@ impl Arrange for Tree {
             let Branch { parent, children, side, depth } = trees.branch(tree, node_of(lane.me));
             // A node's inboxes in each tree: one for each child, and one for the parent.
             let pipe = |node: u32, inbox| Pipe(ranks[node as usize], 3 * tree + inbox);
-            let partial = |&(child, side): &(u32, u32)| pipe(child, side).of(trees.subtree(tree, child).count() as u32);
+            let partial =
+                |&(child, side): &(u32, u32)| pipe(child, side).of(trees.subtree(tree, child).count() as u32);
             let below = children.iter().filter(|_| rises).map(partial).chain([Input.into()]);
             let onward = children.iter().filter(|_| falls).map(|&(child, _)| pipe(child, 2)).chain([Output]);
             let Some(parent) = parent else {
@@ -140,7 +141,8 @@ impl Trees {
     pub fn subtree(&self, tree: u32, node: u32) -> impl Iterator<Item = u32> {
         let position = self.position_of(tree, node);
         let reach = (1 << position.trailing_zeros()) - 1;
-        (position - reach..=self.positions().min(position + reach)).map(move |below| self.node_at(tree, below))
+        (position - reach..=self.positions().min(position + reach))
+            .map(move |below| self.node_at(tree, below))
     }
 
     fn node_at(&self, tree: u32, position: u32) -> u32 {

@@ -29,6 +29,16 @@ pub(super) struct Sides {
     pub in_place: bool,
 }
 
+impl Sides {
+    /// The length of the result. The root of a broadcast or a scatter in place has none: the call never changes
+    /// its buffer, which may hold the only copy of the data.
+    #[inline]
+    pub fn result(&self, collective: Collective) -> Count {
+        let only_gives = self.in_place && matches!(collective, Collective::Broadcast | Collective::Scatter);
+        if only_gives { Count(0) } else { self.output.count }
+    }
+}
+
 impl<'a> Caller<'a> {
     #[inline]
     pub fn of(communicator: &'a Communicator) -> Self {

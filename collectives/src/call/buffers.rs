@@ -7,8 +7,11 @@ use weftline_hal_core::{Address, Bytes, Count, DataType, Element};
 /// Contiguous elements, on the host or on a device, that a call can borrow.
 ///
 /// # Safety
-/// The located elements must stay readable while the value is borrowed, and be writable and unaliased
-/// while it is borrowed mutably.
+/// The located elements must stay readable while the value is borrowed. While it is borrowed mutably they must
+/// be writable, and no other reference may cover them.
+///
+/// It is no promise that they hold still: peers write a [`Window`](crate::Window) at any time, through mappings
+/// of their own. So the address is good for copies and for calls, and never for making a reference.
 pub unsafe trait Region {
     /// The type of the elements.
     type Element: Element;

@@ -18,11 +18,7 @@ impl Communicator {
     pub fn run(&self, operation: Operation<'_>) -> Result<()> {
         let stream = self.own_stream()?;
         // SAFETY: the stream is live, and the buffers stay borrowed until the work has ended.
-        unsafe {
-            // An error may come after the launch, so the wait is due either way.
-            let queued = self.enqueue(operation, stream);
-            if self.is_blocking { queued } else { queued.and(self.synchronize(stream)) }
-        }
+        unsafe { self.run_on(&operation, stream) }
     }
 
     /// Queues an operation on `stream`, after the communicator's earlier ones. On the host backend, whose
@@ -35,12 +31,48 @@ impl Communicator {
     /// `stream` must be a live stream of this rank's device. The operation's buffers must stay as
     /// borrowed until it has ended, in every replay if it is captured.
     pub unsafe fn enqueue(&self, operation: Operation<'_>, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_blocking { self.run_on(&operation, stream) } else { self.issue(&operation, stream) }
+        }
+    }
+
+    /// Issues an operation and waits for it.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of this rank's device.
+    #[inline]
+    unsafe fn run_on(&self, operation: &Operation<'_>, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise, and the buffers stay borrowed until the work has ended.
+        unsafe {
+            let wait = || if self.is_blocking { self.status() } else { self.synchronize(stream) };
+            // An error may come after the launch, so the wait is due either way.
+            let (queued, ended) = (self.issue(operation, stream), wait());
+            // The failure may have come just after the work had ended. Issued again, the call fills its output.
+            if queued.is_ok() && ended.is_err() {
+                let _ = (self.issue(operation, stream), wait());
+            }
+            queued.and(ended)
+        }
+    }
+
+    /// Launches an operation, and returns the status from before that. After a failure it still launches, since
+    /// the output is filled in the stream's order.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    #[inline]
+    unsafe fn issue(&self, operation: &Operation<'_>, stream: Stream) -> Result<()> {
         let mut bench = self.take_turn()?;
-        if bench.repeat(self, &operation)? {
-            self.hub.recorder.repeat();
-        } else {
-            bench.lower(self, std::iter::once(&operation))?;
-            self.hub.recorder.begin(std::iter::once(Summary::of(&operation)));
+        let is_repeat = bench.repeat(self, operation);
+        if !is_repeat {
+            bench.lower(self, std::iter::once(operation))?;
+        }
+        let (status, recorder) = (self.status(), &self.hub.recorder);
+        match (&status, is_repeat) {
+            (Ok(()), true) => recorder.repeat(),
+            (Ok(()), false) => recorder.begin(std::iter::once(Summary::of(operation))),
+            (Err(_), _) => {}
         }
         let workers = bench.jobs.place(self.geometry.workers);
         let batch = Batch { session: self.session(), jobs: bench.jobs.as_slice(), workers };
@@ -48,8 +80,7 @@ impl Communicator {
         // vouches for the stream and the buffers.
         let outcome = unsafe { self.device().executor().launch(stream, &[batch]) };
         bench.put_away();
-        self.hub.recorder.end();
-        outcome.map_err(|error| error.on_rank(self.rank())).and_then(|()| self.status())
+        status.inspect(|()| recorder.end()).and(outcome.map_err(|error| error.on_rank(self.rank())))
     }
 }
 
@@ -79,6 +110,8 @@ struct Share<'a> {
     /// The first is launched on. The others wait for it, and it for them.
     streams: Vec<Stream>,
     workers: u32,
+    /// The communicator's status before the launch.
+    status: Result<()>,
 }
 
 impl<'a> Group<'a> {
@@ -109,14 +142,8 @@ impl<'a> Group<'a> {
 
     /// Runs the operations and waits for all to end. It leaves the group empty.
     pub fn run(&mut self) -> Result<()> {
-        let mut launched = Vec::new();
-        // SAFETY: the buffers stay borrowed until all that was launched has ended, even after an error.
-        unsafe {
-            let outcome = self.issue(&mut launched);
-            launched.into_iter().fold(outcome, |outcome, (communicator, stream)| {
-                outcome.and(communicator.synchronize(stream))
-            })
-        }
+        // SAFETY: the buffers stay borrowed until all has ended.
+        unsafe { self.conclude(|_| true) }
     }
 
     /// Queues the operations, like [`Communicator::enqueue`]. It leaves the group empty.
@@ -125,43 +152,69 @@ impl<'a> Group<'a> {
     /// The operations' buffers must stay as borrowed until they have ended.
     pub unsafe fn enqueue(&mut self) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.issue(&mut Vec::new()) }
+        unsafe { self.conclude(|communicator| communicator.is_blocking) }
     }
 
     /// Checks the operations, and returns the time that the model predicts for them. It runs nothing.
     pub fn predict(&self) -> Result<Duration> {
-        let slowest = prepare(&self.entries)?.into_iter().fold(0.0, |slowest, mut share| {
-            share.bench.put_away();
-            share.bench.predicted_us.max(slowest)
-        });
-        Ok(Duration::from_secs_f64(slowest / 1e6))
+        let mut shares = prepare(&self.entries)?;
+        shares.iter_mut().for_each(|share| share.bench.put_away());
+        let slowest = shares.iter().map(|share| share.bench.predicted_us).fold(0.0, f64::max);
+        shares.into_iter().try_for_each(|share| share.status).map(|()| Duration::from_secs_f64(slowest / 1e6))
     }
 
-    /// Launches nothing unless every operation is valid. Notes in `launched` what must be waited for.
-    unsafe fn issue(&mut self, launched: &mut Vec<(&'a Communicator, Stream)>) -> Result<()> {
-        let entries = std::mem::take(&mut self.entries);
-        let mut shares = prepare(&entries)?;
-        for Share { communicator, .. } in &shares {
-            let own = entries.iter().filter(|entry| std::ptr::eq(entry.communicator, *communicator));
-            communicator.hub.recorder.begin(own.map(|entry| Summary::of(&entry.operation)));
-        }
-        // Launches that block go last, since they may need the others.
-        let launch_of = |share: &Share<'a>| {
-            let info = share.communicator.device().info();
-            (share.communicator.is_blocking, &info.backend, info.uuid, share.streams[0].0)
+    /// Issues the operations, and waits for those of the communicators that `is_awaited` picks.
+    ///
+    /// # Safety
+    /// The buffers of the other operations must stay as borrowed until they have ended.
+    unsafe fn conclude(&mut self, is_awaited: impl Fn(&Communicator) -> bool) -> Result<()> {
+        let attempt = |entries: &[Entry<'a>]| {
+            let mut launched = Vec::new();
+            // SAFETY: `add_on` vouches for the streams. What was launched is waited for even after an error.
+            unsafe {
+                let queued = issue(entries, &mut launched);
+                let awaited = launched.into_iter().filter(|(communicator, _)| is_awaited(communicator));
+                let ends = awaited.map(|(communicator, stream)| communicator.synchronize(stream));
+                (queued, ends.fold(Ok(()), Result::and))
+            }
         };
-        shares.sort_by_key(launch_of);
-        let outcome = shares.chunk_by_mut(|a, b| launch_of(a) == launch_of(b)).try_for_each(|shares| {
-            launched.extend(shares.iter().map(|share| (share.communicator, share.streams[0])));
-            // SAFETY: `add_on` vouches for the streams, and the caller for the buffers.
-            unsafe { launch(shares) }
-        });
-        for share in &mut shares {
-            share.bench.put_away();
-            share.communicator.hub.recorder.end();
+        let mut entries = std::mem::take(&mut self.entries);
+        let (queued, ended) = attempt(&entries);
+        // A failure may have come just after the work had ended. Issued again, the calls fill their outputs.
+        if ended.is_err() {
+            entries.retain(|entry| is_awaited(entry.communicator) && entry.communicator.status().is_err());
+            let _ = attempt(&entries);
         }
-        outcome.and_then(|()| shares.iter().try_for_each(|share| share.communicator.status()))
+        queued.and(ended)
     }
+}
+
+/// Launches nothing unless every operation is valid. Notes in `launched` what must be waited for.
+///
+/// # Safety
+/// The streams must be live, and the buffers valid until the work has ended.
+unsafe fn issue<'a>(entries: &[Entry<'a>], launched: &mut Vec<(&'a Communicator, Stream)>) -> Result<()> {
+    let mut shares = prepare(entries)?;
+    for Share { communicator, .. } in shares.iter().filter(|share| share.status.is_ok()) {
+        let own = entries.iter().filter(|entry| std::ptr::eq(entry.communicator, *communicator));
+        communicator.hub.recorder.begin(own.map(|entry| Summary::of(&entry.operation)));
+    }
+    // Launches that block go last, since they may need the others.
+    let launch_of = |share: &Share<'a>| {
+        let info = share.communicator.device().info();
+        (share.communicator.is_blocking, &info.backend, info.uuid, share.streams[0].0)
+    };
+    shares.sort_by_key(launch_of);
+    let outcome = shares.chunk_by_mut(|a, b| launch_of(a) == launch_of(b)).try_for_each(|shares| {
+        launched.extend(shares.iter().map(|share| (share.communicator, share.streams[0])));
+        // SAFETY: the caller's promise.
+        unsafe { launch(shares) }
+    });
+    let ends = shares.into_iter().map(|mut share| {
+        share.bench.put_away();
+        share.status.inspect(|()| share.communicator.hub.recorder.end())
+    });
+    ends.fold(Ok(()), Result::and).and(outcome)
 }
 
 fn prepare<'a>(entries: &[Entry<'a>]) -> Result<Vec<Share<'a>>> {
@@ -186,7 +239,7 @@ fn prepare<'a>(entries: &[Entry<'a>]) -> Result<Vec<Share<'a>>> {
         bench.lower(communicator, own.map(|entry| &entry.operation))?;
         // The group may yet come to nothing, and the flight recorder takes a repeat for its last entry.
         bench.last_form = None;
-        Ok(Share { communicator, bench, streams, workers: 0 })
+        Ok(Share { communicator, bench, streams, workers: 0, status: communicator.status() })
     };
     communicators.into_iter().map(share).collect()
 }

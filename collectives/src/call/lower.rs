@@ -68,7 +68,7 @@ struct Standing {
     form: Option<Form>,
 }
 
-/// A job with one plan and nothing to tell its peers. The workers are handed out later.
+/// A job with one plan, no result and nothing to tell its peers. The workers are handed out later.
 pub(super) fn plain_job(
     schedule: &Schedule,
     channels: Channels,
@@ -76,9 +76,21 @@ pub(super) fn plain_job(
     input: Address,
     output: Address,
 ) -> Job {
-    let (parts, peers, scalar) = (schedule.parts.clone(), PeerArguments::None, Scalar::Bits(0));
+    let (parts, peers, scalar, result) =
+        (schedule.parts.clone(), PeerArguments::None, Scalar::Bits(0), Count(0));
     Job {
-        call: Call { signature, input, output, parts, scalar, ranks: 1, peers, patient: false },
+        call: Call {
+            signature,
+            input,
+            output,
+            result,
+            parts,
+            scalar,
+            ranks: 1,
+            peers,
+            patient: false,
+            gate: None,
+        },
         staged: schedule.staged.clone(),
         direct: None,
         pieces: schedule.pieces,
@@ -119,27 +131,27 @@ impl Workbench {
     /// Points the last launch's job at the buffers of `operation`, if it is of the same form. Loops make
     /// the same short call again and again, and building its job takes about as long as running it.
     #[inline]
-    pub(super) fn repeat(&mut self, communicator: &Communicator, operation: &Operation<'_>) -> Result<bool> {
+    pub(super) fn repeat(&mut self, communicator: &Communicator, operation: &Operation<'_>) -> bool {
         let Operation {
             kind: Kind::Collective { collective, reduction, root, division: Division::Even },
             ref buffers,
         } = *operation
         else {
-            return Ok(false);
+            return false;
         };
         let is_alike = self.last_form == Some(Form::new(collective, reduction, root, buffers))
             && (!self.has_direct_plan || lock(&communicator.registry).is_empty());
-        let (true, [Job { call, .. }]) = (is_alike, self.jobs.as_mut_slice()) else { return Ok(false) };
-        communicator.hub.check()?;
+        let (true, [Job { call, .. }]) = (is_alike, self.jobs.as_mut_slice()) else { return false };
         let caller = Caller::of(communicator);
         let sides = caller.sides(collective, root, Division::Even, buffers, &mut Vec::new());
         // Lowering it afresh says what is wrong with it.
         let (Ok(sides), Ok(scalar)) = (sides, caller.scalar(reduction, buffers.data_type)) else {
-            return Ok(false);
+            return false;
         };
         (call.input, call.output, call.scalar) = (sides.input.address, sides.output.address, scalar);
+        call.result = sides.result(collective);
         self.trace(caller.rank);
-        Ok(true)
+        true
     }
 
     /// Lets go of what the launched jobs keep alive. One that can be repeated keeps nothing.
@@ -169,11 +181,12 @@ impl Workbench {
         communicator: &Communicator,
         operations: impl Iterator<Item = &'a Operation<'b>> + Clone,
     ) -> Result<()> {
-        communicator.hub.check()?;
         (self.last_form, self.predicted_us) = (None, 0.0);
         self.jobs.clear();
         self.loops.iter_mut().for_each(Vec::clear);
         let caller = Caller::of(communicator);
+        // A failed communicator has one error, whatever else is wrong with the call.
+        let refusal = |error: Error| communicator.status().err().unwrap_or(error.on_rank(caller.rank));
         let mut standing = Standing::default();
         for operation in
             operations.clone().filter(|operation| matches!(operation.kind, Kind::Collective { .. }))
@@ -200,9 +213,9 @@ impl Workbench {
                     (self.one_sided(communicator, caller, window, peer, action, buffers), action.name())
                 }
             };
-            outcome.map_err(|error| error.during(name).on_rank(caller.rank))?;
+            outcome.map_err(|error| refusal(error.during(name)))?;
         }
-        self.close_loops(&communicator.geometry).map_err(|error| error.on_rank(caller.rank))?;
+        self.close_loops(&communicator.geometry).map_err(refusal)?;
         self.last_form = standing.form.filter(|_| self.jobs.as_slice().len() == 1);
         self.trace(caller.rank);
         Ok(())
@@ -250,6 +263,7 @@ impl Workbench {
 
         let mut job = plain_job(schedule, channels, signature, sides.input.address, sides.output.address);
         (job.call.scalar, job.call.ranks) = (scalar, caller.size as u32);
+        job.call.result = sides.result(collective);
         let members = || communicator.topology.domain_of(caller.rank).ranks();
         if matches!(division, Division::Pairs { .. }) {
             let mut pairs = self.jobs.spare_pairs();
@@ -299,7 +313,7 @@ impl Workbench {
         };
         let signature = plain_signature(Collective::SendRecv, data_type, side.count, schedule);
         let mut job = plain_job(schedule, channels, signature, side.address, side.address);
-        job.call.patient = patient;
+        (job.call.patient, job.call.result) = (patient, if sending { Count(0) } else { side.count });
         let size = caller.size as u32;
         let track = match sending {
             true => Track::Send((peer.0 + size - me.0) % size),
@@ -326,7 +340,7 @@ impl Workbench {
                 );
                 return Err(Error::invalid(message));
             }
-            let job = copy_job(
+            let mut job = copy_job(
                 &mut self.planner,
                 geometry,
                 Collective::SendRecv,
@@ -334,10 +348,19 @@ impl Workbench {
                 input,
                 output.address,
             )?;
+            job.call.result = output.count;
             self.jobs.push(Track::Local, job);
         }
         Ok(())
     }
+}
+
+/// Checks that a copy's two ends are the same memory, or have none in common.
+pub(super) fn check_apart(source: Side, target: Address, data_type: DataType) -> Result<()> {
+    if source.address != target && overlap(source, Side { address: target, ..source }, data_type) {
+        return Err(Error::invalid("the source and the destination overlap"));
+    }
+    Ok(())
 }
 
 /// A copy within what this rank has mapped.
@@ -349,9 +372,7 @@ pub(super) fn copy_job(
     source: Side,
     target: Address,
 ) -> Result<Job> {
-    if source.address != target && overlap(source, Side { address: target, ..source }, data_type) {
-        return Err(Error::invalid("the source and the destination overlap"));
-    }
+    check_apart(source, target, data_type)?;
     let schedule = planner.copy(data_type, source.count);
     let signature = plain_signature(collective, data_type, source.count, schedule);
     Ok(plain_job(schedule, Geometry::bare_channels(geometry.channels, 0), signature, source.address, target))

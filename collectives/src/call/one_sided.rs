@@ -8,7 +8,7 @@ use weftline_hal_core::{Address, Collective, Count, DataType, Error, Member, Ran
 
 use super::arguments::Caller;
 use super::buffers::{Buffers, Side};
-use super::lower::{Workbench, copy_job, plain_job, plain_signature};
+use super::lower::{Workbench, check_apart, copy_job, plain_job, plain_signature};
 use super::operation::OneSided;
 use super::placement::Track;
 use crate::communicator::Communicator;
@@ -51,15 +51,16 @@ impl Workbench {
                 }
                 match view {
                     Some((start, _)) => {
-                        let target = start + Count(offset).bytes(data_type);
-                        copy_job(
-                            &mut self.planner,
-                            &communicator.geometry,
-                            Collective::Put,
-                            data_type,
-                            data,
-                            target,
-                        )?
+                        let offset = Count(offset).bytes(data_type);
+                        // The caller knows its own window by another address than the one that is written.
+                        if peer == caller.rank {
+                            check_apart(data, window.address + offset, data_type)?;
+                        }
+                        let (planner, geometry) = (&mut self.planner, &communicator.geometry);
+                        let mut job =
+                            copy_job(planner, geometry, Collective::Put, data_type, data, start + offset)?;
+                        job.call.gate = (peer != caller.rank).then(|| window.gate(peer));
+                        job
                     }
                     None => self.message(Collective::Put, window, peer, data_type, data, Count(offset))?,
                 }

@@ -9,7 +9,7 @@ use weftline_hal_core::plan::{Action, Flag, StepKinds, Turn};
 use weftline_hal_core::{Collective, Member, Rank};
 
 use super::case::{Case, Task};
-use super::clock::Clock;
+use super::clock::{Clock, Event};
 use super::memory::{Buffers, Half, Slots};
 use super::network::Network;
 use super::{Bench, Defect, Flaw, ranks_in_words};
@@ -45,6 +45,8 @@ pub(super) struct State {
     pub buffers: Buffers,
     /// Peers' uses of the buffers.
     pub visits: Clock,
+    /// By peer, the last read of its buffers that it has not yet confirmed by a later flag.
+    pub unconfirmed: FxHashMap<Member, Event>,
     pub wire: Slots,
     pub unsettled: usize,
 }
@@ -81,6 +83,7 @@ impl<'a> Machine<'a> {
                 halves: [Half::new(members), Half::new(members)],
                 buffers: Buffers::default(),
                 visits: Clock::new(members),
+                unconfirmed: FxHashMap::default(),
                 wire: Slots::default(),
                 unsettled: 0,
             }
@@ -140,6 +143,8 @@ impl<'a> Machine<'a> {
         let cut = Cut::new(task.parts.longest(), task.route.chunk, at.piece, task.pieces);
         if at.round == 0 && at.step == 0 {
             Defect::Malformed.when(lane.greatest_lag() >= 1 << 16, "a lag is too great")?;
+            let is_declared = self.bench.steps.contains(task.route.plan.needs());
+            Defect::Malformed.when(!is_declared, "it has a kind of step that the backends do not run")?;
             if task.route.plan.needs().contains(StepKinds::DIRECT) && !self.greet(me, task)? {
                 return Ok(false);
             }
@@ -222,6 +227,11 @@ impl<'a> Machine<'a> {
         Defect::Malformed.when(state.unsettled > 0, "the piece ends with messages that are not settled")?;
         Defect::Race
             .when(!state.clock.covers(&state.visits), "the piece ends while a peer may use its buffers")?;
+        let is_unsure = !state.unconfirmed.is_empty() && !self.bench.steps.contains(StepKinds::PEER_WRITES);
+        Defect::Race.when(
+            is_unsure,
+            "the piece ends with data of a peer that may have failed and reused its buffers",
+        )?;
         if self.cases[at.call].collective == Collective::Barrier {
             let early = state.clock.leave_barrier() < self.bench.topology.size();
             Defect::Wrong.when(early, "it can leave the barrier before all ranks have entered")?;
@@ -257,14 +267,21 @@ impl<'a> Machine<'a> {
 
     fn wait(&mut self, context: Context<'_>, turn: Turn, flags: &[Flag]) -> Progress {
         let count = turn.at(context.chunk);
-        let State { flags: raised, clock, at, .. } = &mut self.states[context.me.index()];
+        let State { flags: raised, clock, at, unconfirmed, .. } = &mut self.states[context.me.index()];
         let earliest = |flag: &Flag| {
             let raises = raised.get(&(at.sequence, flag.peer, flag.index))?;
             raises.get(raises.partition_point(|raise| raise.0 < count))
         };
         let awaited = flags.iter().filter(|flag| count >= 0 && !context.skips(flag.guard));
-        let Some(raises) = awaited.map(earliest).collect::<Option<Vec<_>>>() else { return Ok(false) };
-        raises.iter().for_each(|raise| clock.join(&raise.1));
+        let Some(raises) = awaited.clone().map(earliest).collect::<Option<Vec<_>>>() else {
+            return Ok(false);
+        };
+        for (flag, (_, seen)) in awaited.zip(raises) {
+            clock.join(seen);
+            if unconfirmed.get(&flag.peer).is_some_and(|&read| seen.has_seen(read)) {
+                unconfirmed.remove(&flag.peer);
+            }
+        }
         Ok(true)
     }
 }

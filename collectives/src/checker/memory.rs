@@ -120,6 +120,8 @@ struct Run {
     cell: Cell,
     length: usize,
     sequence: usize,
+    /// The output, if it is the input that lay here in place. Copying that onto itself disturbs no reader.
+    kept: Option<Value>,
 }
 
 /// A rank's input and output during one call.
@@ -136,26 +138,38 @@ impl Buffers {
         at: usize,
         access: &Access<'_>,
     ) -> Result<Value, Flaw> {
-        let written = self.cell(at, access)?.read(access)?.is_some();
+        let written = self.run(at, access)?.cell.read(access)?.is_some();
         Defect::Wrong.when(written, "it reads input that an output in place has overwritten")?;
         Ok(Value::input(owner, at - input.offset.0, access.length))
     }
 
     pub fn read_output(&mut self, at: usize, access: &Access<'_>) -> Result<Value, Flaw> {
-        let value = self.cell(at, access)?.read(access)?;
+        let run = self.run(at, access)?;
+        let value = run.cell.read(access)?.or_else(|| run.kept.clone());
         value.ok_or_else(|| Defect::Race.because("it reads output before anything is written there"))
     }
 
-    pub fn write(&mut self, at: usize, access: &Access<'_>, value: Value) -> Result<(), Flaw> {
-        self.cell(at, access)?.write(access, value)
+    pub fn write(
+        &mut self,
+        at: usize,
+        access: &Access<'_>,
+        value: Value,
+        changes_nothing: bool,
+    ) -> Result<(), Flaw> {
+        let run = self.run(at, access)?;
+        if changes_nothing && run.cell.read(access)?.is_none() {
+            run.kept = Some(value);
+            return Ok(());
+        }
+        run.cell.write(access, value)
     }
 
     /// The chunk that was written at `at`.
     pub fn written(&self, at: usize) -> Option<&Value> {
-        self.0.get(&at)?.cell.value.as_ref()
+        self.0.get(&at).and_then(|run| run.cell.value.as_ref().or(run.kept.as_ref()))
     }
 
-    fn cell(&mut self, at: usize, access: &Access<'_>) -> Result<&mut Cell, Flaw> {
+    fn run(&mut self, at: usize, access: &Access<'_>) -> Result<&mut Run, Flaw> {
         let Access { length, sequence, .. } = *access;
         if let Some((&start, run)) =
             self.0.range(..at + length).next_back().filter(|(start, run)| *start + run.length > at)
@@ -164,6 +178,6 @@ impl Buffers {
                 .when((start, run.length) != (at, length), "two chunks of a buffer overlap in part")?;
             Defect::Race.when(run.sequence != sequence, "two pieces use the same chunk of a buffer")?;
         }
-        Ok(&mut self.0.entry(at).or_insert(Run { cell: Cell::default(), length, sequence }).cell)
+        Ok(self.0.entry(at).or_insert(Run { cell: Cell::default(), length, sequence, kept: None }))
     }
 }

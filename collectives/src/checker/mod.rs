@@ -22,6 +22,7 @@ mod value;
 use std::fmt;
 
 use weftline_hal_core::exec::channel::Layout;
+use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Bytes, Rank};
 
@@ -79,6 +80,8 @@ pub(crate) struct Bench<'a> {
     pub topology: &'a Topology,
     pub layout: Layout,
     pub queue_size: Bytes,
+    /// What the backends run.
+    pub steps: StepKinds,
     /// Whether every reduction must be one fold in rank order.
     pub reproducible: bool,
 }

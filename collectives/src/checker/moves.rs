@@ -140,7 +140,11 @@ impl Machine<'_> {
             Place::Input { .. } => Err(Defect::Malformed.because("it writes the input")),
             Place::Output { peer, part } => {
                 let (owner, _, at) = self.address(context, peer, part, |task| task.output, access)?;
-                self.states[owner.index()].buffers.write(at, access, value.clone())
+                let input = self.task(owner).map(|task| task.input).unwrap_or_default();
+                let changes_nothing = value.holds(owner.0, owner.0 + 1)
+                    && input.count.0 != 0
+                    && input.offset.0 + value.offset == at;
+                self.states[owner.index()].buffers.write(at, access, value.clone(), changes_nothing)
             }
             Place::Scratch { owner, slot } => {
                 let slot = self.channel_slot(context, slot, 1, self.bench.layout.scratch)?;
@@ -187,6 +191,7 @@ impl Machine<'_> {
         let task = task
             .ok_or_else(|| Defect::Race.because(format!("it uses a buffer of {owner} outside its call")))?;
         self.states[owner.index()].visits.see(access.event);
+        self.states[context.me.index()].unconfirmed.extend(peer.map(|peer| (peer, access.event)));
 
         let (buffer, position) = (buffer(task), context.cut.position(context.chunk).0);
         let part = part.map_or(Ok(Span { count: buffer.count, ..Span::default() }), |part| {

@@ -29,7 +29,16 @@ pub(super) struct Value {
 impl Value {
     pub fn input(rank: Rank, offset: usize, length: usize) -> Self {
         let ranks = Rc::from([(rank.0, rank.0 + 1)]);
-        Self { ranks, offset, length, recipe: rank.0.into(), roundings: 0, in_order: true, finished: false, is_mean: false }
+        Self {
+            ranks,
+            offset,
+            length,
+            recipe: rank.0.into(),
+            roundings: 0,
+            in_order: true,
+            finished: false,
+            is_mean: false,
+        }
     }
 
     /// Folds from the left. A switch folds in an order of its own, which `switch` must tell apart from
@@ -68,7 +77,8 @@ impl Value {
     pub fn weigh(&mut self, sources: &[Self], weights: &[u32], finishes: bool) -> Result<(), Flaw> {
         if weights.is_empty() {
             let computes = finishes || sources.len() > 1;
-            return Defect::Wrong.when(computes && sources.iter().any(|value| value.is_mean), "it takes a mean for a sum");
+            return Defect::Wrong
+                .when(computes && sources.iter().any(|value| value.is_mean), "it takes a mean for a sum");
         }
         let weight_of = |value: &Self| {
             let ranks: u32 = value.ranks.iter().map(|(start, end)| end - start).sum();

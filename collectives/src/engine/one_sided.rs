@@ -26,6 +26,8 @@ pub(crate) struct Target {
     /// Owns the memory.
     pub _keep: Keep,
     pub tallies: Mutex<HashMap<Rank, Tally>>,
+    /// Whether puts are dropped. It is locked while one is written.
+    pub is_closed: Mutex<bool>,
 }
 
 /// The signals from one rank on the network.
@@ -104,7 +106,8 @@ impl Targets {
         if data.len() > target.size.0 - offset.0 {
             return Err(malformed());
         }
-        // SAFETY: the range lies in the window, which is never lent out as a Rust reference.
-        unsafe { memory.write(target.data + offset, data) }
+        let is_closed = lock(&target.is_closed);
+        // SAFETY: the range lies in the window, which is open, and is never lent out as a Rust reference.
+        if *is_closed { Ok(()) } else { unsafe { memory.write(target.data + offset, data) } }
     }
 }

@@ -257,7 +257,7 @@ impl Traffic {
             if waited > Stall::AFTER {
                 hub.watch.note(Wait { peer, waited, patient, call: stamp.signature });
             }
-            if !patient && waited > hub.timeout {
+            if !patient && waited > hub.call_timeout {
                 return Err(diagnosis::timeout(hub, Some(peer), stamp.signature));
             }
             // Ranks that chose different algorithms may never get a message from each other.

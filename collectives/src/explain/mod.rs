@@ -205,6 +205,9 @@ fn typical_limits(topology: &Topology) -> Limits {
         let sharers = most(LinkKind::SameDevice);
         limits.workers = if sharers > 1 { (128 / sharers).max(1) } else { 32 };
         limits.parallelism = limits.workers;
+        if [LinkKind::Mdfi, LinkKind::XeLink].map(most) == [1, 1] {
+            limits.steps = limits.steps.union(StepKinds::PEER_WRITES);
+        }
         (limits.piece_size, limits.packet_size) = (Bytes::kib(4), Bytes::kib(64));
     }
     limits

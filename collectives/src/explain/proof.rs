@@ -81,7 +81,8 @@ pub(super) fn pair(facts: &Facts, data_type: DataType, ends: [(Rank, &Schedule);
 
 fn judge(facts: &Facts, layout: Layout, cases: &[Case]) -> Verdict {
     let (topology, queue_size) = (&facts.survey.topology, facts.geometry.queue_size);
-    match checker::check(Bench { topology, layout, queue_size, reproducible: facts.reproducible }, cases) {
+    let (steps, reproducible) = (facts.limits.steps, facts.reproducible);
+    match checker::check(Bench { topology, layout, queue_size, steps, reproducible }, cases) {
         Ok(roundings) => Verdict::Verified { roundings },
         Err(flaw) => Verdict::Flawed(flaw.to_string()),
     }

@@ -114,7 +114,8 @@ impl<T: Element> Buffer<T> {
 
     /// The elements, if they are in host memory.
     pub fn as_slice(&self) -> Option<&[T]> {
-        // SAFETY: the buffer owns these initialised elements, and only calls that borrow it mutably write them.
+        // SAFETY: the buffer owns these initialised elements, and only calls that borrow it mutably write them. No
+        // peer does, even after a failure: on a CPU, zero-copy plans only read a peer's buffers.
         let slice = || unsafe { std::slice::from_raw_parts(self.address().pointer(), self.len()) };
         self.extent.device.memory().is_host_memory().then(slice)
     }

@@ -1,8 +1,9 @@
 //! Registered buffers, which the members of a link domain read and write without staging.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, ErrorKind, Result};
@@ -26,12 +27,17 @@ pub(crate) struct Registered {
     hub: Weak<Hub>,
     pub(super) number: u64,
     start: Address,
+    size: Bytes,
     /// Where each member has mapped the start.
     views: Vec<Address>,
     /// Set when the user lets go, after which the addresses may mean other memory.
     retired: AtomicBool,
-    _memory: Option<Keep>,
+    /// Owns the range, if the communicator allocated it.
+    memory: Option<Keep>,
 }
+
+/// The registrations of all this process's communicators that peers have mapped.
+static SHARED: Mutex<Vec<Weak<Registered>>> = Mutex::new(Vec::new());
 
 impl Registration {
     /// Whether peers could map the buffer, and if not why. Calls on it work either way.
@@ -47,6 +53,20 @@ impl Drop for Registration {
 }
 
 impl Registered {
+    /// Whether the memory is the caller's own, and so lives on after the registration.
+    pub fn is_callers(&self) -> bool {
+        self.memory.is_none()
+    }
+
+    /// The communicators whose peers have mapped any of `range`, for another registration than `except`.
+    pub fn hubs_within(range: Range<Address>, except: &Arc<Self>) -> Vec<Arc<Hub>> {
+        let all: Vec<Arc<Self>> = lock(&SHARED).iter().filter_map(Weak::upgrade).collect();
+        let overlaps = |entry: &&Arc<Self>| {
+            !Arc::ptr_eq(entry, except) && entry.start < range.end && range.start < entry.start + entry.size
+        };
+        all.iter().filter(overlaps).filter_map(|entry| entry.hub.upgrade()).collect()
+    }
+
     /// Where `member` sees `address`, which lies in the buffer.
     pub fn view(&self, member: usize, address: Address) -> u64 {
         self.views[member].0 + (address.0 - self.start.0)
@@ -113,8 +133,7 @@ impl Communicator {
             registry.last_number
         };
         let (views, retired) = (Vec::new(), AtomicBool::new(false));
-        let mut entry =
-            Registered { hub: Arc::downgrade(hub), number, start, views, retired, _memory: memory };
+        let mut entry = Registered { hub: Arc::downgrade(hub), number, start, size, views, retired, memory };
         let members = self.topology.domain_of(hub.rank).ranks();
         let mut share = || -> Result<()> {
             let mut exports = Exports::new(hub, &self.topology, self.disabled, start, size);
@@ -133,6 +152,9 @@ impl Communicator {
             let entries = &mut lock(&self.registry).entries;
             entries.retain(|_, (_, entry)| entry.strong_count() > 0);
             entries.insert((start, number), (start + size, Arc::downgrade(&shared)));
+            let mut all = lock(&SHARED);
+            all.retain(|entry| entry.strong_count() > 0);
+            all.push(Arc::downgrade(&shared));
         }
         Ok(Registration { shared, zero_copy })
     }

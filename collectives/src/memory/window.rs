@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use weftline_hal_core::exec::Keep;
+use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::memory::Mapping;
 use weftline_hal_core::{Address, Bytes, DataType, Element, Error, ErrorKind, Rank, Result};
 
-use super::Registration;
 use super::buffer::{Buffer, Extent, size_of_elements};
+use super::{Registered, Registration, Windows};
 use crate::call::Region;
 use crate::communicator::Communicator;
 use crate::engine::Target;
@@ -20,7 +21,8 @@ use crate::hub::Hub;
 /// collectives without staging.
 ///
 /// Making a window is collective. Dropping it is local, and works in any order: what peers put into a
-/// dropped window is lost.
+/// dropped window is lost. So is what they put once its communicator has been dropped, or has shown this rank
+/// a failure.
 pub struct Window<T> {
     pub(crate) pane: Arc<Pane>,
     extent: Extent<T>,
@@ -32,15 +34,23 @@ pub(crate) struct Pane {
     pub hub: Weak<Hub>,
     /// The same on every rank.
     pub number: u64,
+    /// Where the caller has this rank's elements, and how many there are.
+    pub address: Address,
     pub len: usize,
     pub target: Arc<Target>,
-    /// Three words per rank, in three tables: signals arrived from it, sent to it, and awaited from it.
+    pub(super) registered: Arc<Registered>,
+    /// Whether [closing](Windows::close) has ended.
+    pub(super) is_closed: AtomicBool,
+    /// A table for each [`Counter`], with a word per rank, and then the gate of this rank's puts to each rank.
     counters: Buffer<u64>,
     /// The data and the counters of each other member.
     peers: HashMap<Rank, [Arc<dyn Mapping>; 2]>,
 }
 
-/// The tables of [`Pane::counters`].
+/// The words per rank in [`Pane::counters`]: the three counters, and the two of a gate.
+const WORDS_PER_RANK: usize = 3 + size_of::<Gate>() / 8;
+
+/// The signals that have arrived from a rank, were sent to it, and were awaited from it.
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
     Arrived,
@@ -51,7 +61,25 @@ pub(crate) enum Counter {
 impl Pane {
     /// This rank's word about `peer`.
     pub fn counter(&self, table: Counter, peer: Rank) -> Address {
-        self.counters.address() + Bytes(8 * (table as usize * self.counters.len() / 3 + peer.index()))
+        self.counters.address() + Bytes(8 * (table as usize * self.ranks() + peer.index()))
+    }
+
+    /// The gate of this rank's puts to `owner`.
+    pub fn gate(&self, owner: Rank) -> Address {
+        self.counters.address() + self.gate_offset(owner)
+    }
+
+    /// Where `me` sees the gate of the puts that `writer` makes to it, if they are linked.
+    pub(super) fn gate_of(&self, writer: Rank, me: Rank) -> Option<Address> {
+        self.peers.get(&writer).map(|[_, counters]| counters.address() + self.gate_offset(me))
+    }
+
+    fn gate_offset(&self, owner: Rank) -> Bytes {
+        Bytes(8 * 3 * self.ranks() + size_of::<Gate>() * owner.index())
+    }
+
+    fn ranks(&self) -> usize {
+        self.counters.len() / WORDS_PER_RANK
     }
 
     /// Where `me` sees the data of `rank`, and the word there that counts its signals, if they are linked.
@@ -73,8 +101,8 @@ impl Communicator {
     /// and length. It is an error on all if any rank's memory cannot be shared.
     ///
     /// # Safety
-    /// The memory must stay allocated until the window is dropped and its calls have ended. Peers
-    /// write to it at any time, so no Rust reference may cover it.
+    /// The memory must stay allocated until the window is dropped and its calls have ended. Until then
+    /// peers write to it at any time, so no Rust reference may cover it.
     pub unsafe fn window_at<T: Element>(&self, address: Address, len: usize) -> Result<Window<T>> {
         let adopt = || {
             if !address.0.is_multiple_of(size_of::<T>() as u64) {
@@ -94,7 +122,7 @@ impl Communicator {
         let (hub, _turn) = (&self.hub, self.take_turn()?);
         let number = self.windows.fetch_add(1, Ordering::Relaxed);
         let parts = data.and_then(|data| {
-            let counters = self.allocate_shared::<u64>(3 * self.size())?;
+            let counters = self.allocate_shared::<u64>(WORDS_PER_RANK * self.size())?;
             data.zero_copy().and(counters.zero_copy())?;
             Ok((data, counters))
         });
@@ -115,9 +143,18 @@ impl Communicator {
         }
 
         let (Buffer { registration, extent }, counters) = parts?;
-        let keep: Keep = Arc::new([registration.shared.clone(), counters.registration.shared.clone()]);
-        let (data, size, arrivals) = (extent.address, size_of_elements::<T>(extent.len)?, counters.address());
-        let target = Arc::new(Target { data, size, arrivals, _keep: keep, tallies: Mutex::default() });
+        let (address, size, arrivals) =
+            (extent.address, size_of_elements::<T>(extent.len)?, counters.address());
+        // On a CPU, this process's own threads write puts too: the engine, and a put to oneself. They do so through a
+        // second mapping, as a peer does, so that no thread of the program races with them on one address.
+        let memory = self.device().memory();
+        let shared = self.is_on_host.then(|| memory.share(address, size).ok()).flatten();
+        let alias = shared.map(|shared| memory.attach(shared)).transpose();
+        let data = alias.iter().flatten().next().map_or(address, |alias| alias.address());
+        let aliased = alias.as_ref().map(drop).map_err(Clone::clone);
+        let keep: Keep = Arc::new((registration.shared.clone(), counters.registration.shared.clone(), alias));
+        let (tallies, is_closed) = Default::default();
+        let target = Arc::new(Target { data, size, arrivals, _keep: keep, tallies, is_closed });
         hub.targets.add(number, &target);
         let views_of = |&peer: &Rank| {
             let [data, counters] = offers[peer.index()].2.map(|number| hub.imports.mapping(peer, number));
@@ -125,9 +162,21 @@ impl Communicator {
         };
         let others = self.topology.domain_of(hub.rank).ranks().iter().filter(|&&peer| peer != hub.rank);
         // No rank puts into the window, or drops it, before all hold their views.
-        let peers = hub.vote("opening a window", others.map(views_of).collect())??;
-        let pane =
-            Arc::new(Pane { hub: Arc::downgrade(hub), number, len: extent.len, target, counters, peers });
+        let pane = aliased.and_then(|()| others.map(views_of).collect()).map(|peers| {
+            let (hub, len, is_closed) = (Arc::downgrade(hub), extent.len, AtomicBool::new(false));
+            Arc::new(Pane {
+                hub,
+                number,
+                address,
+                len,
+                target,
+                registered: registration.shared.clone(),
+                is_closed,
+                counters,
+                peers,
+            })
+        });
+        let pane = hub.vote("opening a window", pane.inspect(|pane| hub.windows.add(pane)))??;
         Ok(Window { pane, extent, _registration: registration })
     }
 }
@@ -160,7 +209,16 @@ impl<T: Element> Window<T> {
     }
 }
 
-// SAFETY: the window holds its elements.
+impl<T> Drop for Window<T> {
+    fn drop(&mut self) {
+        // The communicator's own memory is never used again. The caller's may be, as soon as this returns.
+        if let Some(hub) = self.pane.hub.upgrade().filter(|_| self.pane.registered.is_callers()) {
+            Windows::close(&hub, vec![self.pane.clone()]);
+        }
+    }
+}
+
+// SAFETY: the window holds its elements, and lends out no reference to them.
 unsafe impl<T: Element> Region for Window<T> {
     type Element = T;
 

@@ -57,17 +57,20 @@ impl Writer {
             arrangement.plan(&facts.survey, me, &request, &outline, protocol)
         });
         let longest = choice.parts.longest().bytes(data_type);
+        let form = direct::Form::of(facts.limits.steps);
+        let flag_hops = form.flag_hops(shape.collective, outline.parts);
         let offers_direct = facts.survey.domains == 1
             && facts.survey.size > 1
             && facts.limits.steps.contains(StepKinds::DIRECT)
             && arrangement.folds_in_order()
-            && sizing::direct_us(&facts.survey, &outline, longest, pieces) < predicted_us
+            && form.serves(shape.collective, outline.parts)
+            && sizing::direct_us(&facts.survey, &outline, longest, pieces, flag_hops) < predicted_us
             && !request.is_ragged()
             && shape.operator != Operator::PreMulSum;
         let direct = offers_direct.then(|| {
             let chunk = sizing::unstaged_chunk(longest, pieces);
             self.route(PlanKey::Direct(request, outline.parts), chunk, data_type, || {
-                direct::plan(facts.survey.size, me, &request, outline.parts)
+                direct::plan(form, facts.survey.size, me, &request, outline.parts)
             })
         });
         let variant = Arrangement::ALL.iter().take_while(|&&other| other != arrangement).count();

@@ -179,11 +179,17 @@ impl Room<'_> {
     }
 }
 
-/// The time of the direct plan: the handshake, the transfer, and the flags that end it.
-pub(super) fn direct_us(survey: &Survey, outline: &Outline, longest: Bytes, pieces: u32) -> f64 {
+/// The time of the direct plan: the handshake, the transfers, and the flags. Only the first flags wait for data.
+pub(super) fn direct_us(
+    survey: &Survey,
+    outline: &Outline,
+    longest: Bytes,
+    pieces: u32,
+    flag_hops: u32,
+) -> f64 {
     let (load, link) = (&outline.load, &survey.figures);
     let work = load.local / (link.worker_gbs * GBS * f64::from(pieces));
-    2.0 * link.latency_us + link.fence_us + longest.0 as f64 * (load.link + work)
+    f64::from(1 + flag_hops) * link.latency_us + link.fence_us + longest.0 as f64 * (load.link + work)
 }
 
 /// How many pieces `volume` bytes are worth.

@@ -122,11 +122,14 @@ fn run_stages(hub: &Arc<Hub>, config: &Config) -> Result<Ready> {
     let keep =
         Arc::new(Resources { _engine: engine, _multicast: multicast, _arena: arena, hub: hub.clone() });
     let mut binding =
-        Binding::new(views, topology.member(hub.rank), hub.status_memory.clone(), hub.timeout, keep);
+        Binding::new(views, topology.member(hub.rank), hub.status_memory.clone(), hub.call_timeout, keep);
     (binding.wire, binding.switch, binding.origin) = (wire, switch, config.sequence_origin);
     // SAFETY: `Resources` owns the arenas and the multicast binding.
     let session = unsafe { hub.device.executor().attach(binding) };
     let session = hub.vote("preparing the executor", session)??;
+    if !hub.device.executor().limits(1).blocking {
+        hub.status().hold(config.hold);
+    }
 
     let policy = Policy {
         forced: config.algorithm,

@@ -145,8 +145,7 @@ impl Trial<'_> {
         own_slot: usize,
         [source, target]: [Place; 2],
     ) -> Job {
-        let transfer =
-            Transfer::new(vec![source], vec![target], Part(0), true);
+        let transfer = Transfer::new(vec![source], vec![target], Part(0), true);
         let step = Step { action: Action::Move(vec![transfer]), lag: 0, last_only: false };
         let (count, own) = (Count(elements(data_type)), self.address(own_slot));
         let (collective, algorithm) = (Collective::AllReduce, Algorithm::Nvls);
@@ -165,11 +164,13 @@ impl Trial<'_> {
                 },
                 input: own,
                 output: own,
+                result: Count(0),
                 parts: Parts::Even { stride: count, total: count },
                 scalar: Scalar::Bits(0),
                 ranks: self.members() as u32,
                 peers: PeerArguments::None,
                 patient: false,
+                gate: None,
             },
             staged: Route { plan: Arc::new(Plan::new(vec![Lane::new(vec![step])])), chunk: count },
             direct: None,

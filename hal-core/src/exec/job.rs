@@ -80,6 +80,9 @@ pub struct Call {
     pub input: Address,
     /// The output, aligned to its element.
     pub output: Address,
+    /// How many elements from the output's start are this rank's result. It is 0 in a call that has none here,
+    /// such as a send or a put.
+    pub result: Count,
     /// How both are divided.
     pub parts: Parts,
     /// This rank's factor in a pre-multiplied sum.
@@ -90,6 +93,20 @@ pub struct Call {
     pub peers: PeerArguments,
     /// Whether waits may outlast the deadline while the peer lives.
     pub patient: bool,
+    /// For a put, the [gate](super::gate) of the window that it writes.
+    pub gate: Option<Address>,
+}
+
+impl Call {
+    /// The runs of the output that hold the result, and that a failure fills with all bits set. With
+    /// [`PeerArguments::Counts`] they are the later half of the parts, and the gaps between those are the caller's.
+    pub fn results(&self) -> impl Iterator<Item = Span> {
+        let (whole, listed) = match (&self.peers, &self.parts) {
+            (PeerArguments::Counts(_), Parts::Listed(spans)) => (None, &spans[self.ranks as usize..]),
+            _ => (Some(Span { offset: Count(0), count: self.result }), &[][..]),
+        };
+        whole.into_iter().chain(listed.iter().copied()).filter(|span| span.count.0 != 0)
+    }
 }
 
 /// One element of the call's type.

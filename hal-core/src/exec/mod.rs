@@ -2,11 +2,12 @@
 //!
 //! A communicator [attaches](Executor::attach) once, giving the executor its *arena*: memory of the
 //! same layout on every member of the link domain, which all of them have mapped. It then
-//! [launches](Executor::launch) [`Job`]s. Three protocols are the same on every backend, and each has
-//! a module here: [`channel`] between members, [`queue`] with the network engine, and [`status`] with
-//! the host.
+//! [launches](Executor::launch) [`Job`]s. Four protocols are the same on every backend, and each has
+//! a module here: [`channel`] between members, [`queue`] with the network engine, [`status`] with
+//! the host, and [`gate`] with the owner of a window.
 
 pub mod channel;
+pub mod gate;
 pub mod image;
 mod job;
 pub mod queue;
@@ -38,10 +39,13 @@ pub trait Executor: Send + Sync {
     /// The addresses in `binding` must stay valid while its `keep` lives.
     unsafe fn attach(&self, binding: Binding) -> Result<Box<dyn Session>>;
 
-    /// Runs jobs as one unit, after the earlier work of `stream` and of their sessions.
+    /// Runs jobs as one unit, after the earlier work of `stream` and of their sessions. A replay of recorded
+    /// work counts as a launch, at the time that the host issues it.
     ///
     /// All workers make progress together. Each runs its pieces in the order of the jobs. A failure
     /// while running goes to the session's [`status`]; the result reports only a refused launch.
+    /// A batch that fails, or that starts after its session has stopped, ends by filling the
+    /// [results](Call::results) of all its jobs with all bits set, and then [holds](status::Status::hold) its stream.
     /// Once warm, a launch allocates nothing and, unless [`Limits::blocking`], waits for nothing.
     ///
     /// # Safety

@@ -20,6 +20,8 @@ pub enum Cause {
     PeerGone = 3,
     /// Another launch was using the channel.
     Overlap = 4,
+    /// A peer has taken back memory that the piece needs: its buffers, or its share of the multicast object.
+    Withdrawn = 5,
 }
 
 /// The first failure of a session's work.
@@ -73,6 +75,8 @@ pub struct Status {
     /// The signature's first word with bit 56 for patience, its second, and the nanoseconds waited with
     /// the member in their low 9 bits.
     stall: [AtomicU64; 3],
+    /// For how many nanoseconds failed work holds its stream.
+    hold: AtomicU64,
 }
 
 impl Status {
@@ -89,6 +93,17 @@ impl Status {
     /// Tells running and later work to stop.
     pub fn halt(&self) {
         self.halt.store(1, Ordering::Release);
+    }
+
+    /// Makes failed work keep its stream from going on, until this is called again with zero. Work that has held
+    /// it for `grace` ends in a device error. A blocking executor has no stream, and ignores this.
+    pub fn hold(&self, grace: Duration) {
+        self.hold.store(grace.as_nanos().min(1 << 62) as u64, Ordering::Release);
+    }
+
+    /// Whether failed work holds its stream.
+    pub fn holds(&self) -> bool {
+        self.hold.load(Ordering::Acquire) != 0
     }
 
     /// Whether work must stop, because the host said so or a piece failed.
@@ -145,7 +160,7 @@ impl Status {
     /// The recorded failure.
     pub fn fault(&self) -> Option<Fault> {
         let code = self.cause.load(Ordering::Acquire);
-        let causes = [Cause::Timeout, Cause::Mismatch, Cause::PeerGone, Cause::Overlap];
+        let causes = [Cause::Timeout, Cause::Mismatch, Cause::PeerGone, Cause::Overlap, Cause::Withdrawn];
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         Some(Fault {
             cause: causes.into_iter().find(|&cause| cause as u32 == code)?,

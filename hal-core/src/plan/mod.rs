@@ -112,7 +112,7 @@ impl StepKinds {
     pub const BASIC: Self = Self(1);
     /// [`Place::Packets`].
     pub const PACKETS: Self = Self(1 << 1);
-    /// [`Place::Input`] and [`Place::Output`] of a peer.
+    /// [`Place::Input`] and [`Place::Output`] of a peer, as sources.
     pub const DIRECT: Self = Self(1 << 2);
     /// [`Place::Switch`].
     pub const MULTICAST: Self = Self(1 << 3);
@@ -120,6 +120,10 @@ impl StepKinds {
     pub const NETWORK: Self = Self(1 << 4);
     /// [`Action::Notify`] and [`Action::Await`].
     pub const COUNTERS: Self = Self(1 << 5);
+    /// [`Place::Output`] of a peer as a target. Declaring it promises that a piece which fails does not end
+    /// while a peer may still read or write this rank's buffers. That takes a device which runs on while its
+    /// process is stopped, so a CPU cannot promise it.
+    pub const PEER_WRITES: Self = Self(1 << 6);
 
     /// The kinds in either set.
     pub const fn union(self, other: Self) -> Self {

@@ -118,6 +118,10 @@ impl Transfer {
     pub fn new(sources: Vec<Place>, targets: Vec<Place>, extent: Part, finishes: bool) -> Self {
         Self { sources, targets, extent, finishes, weights: Vec::new() }
     }
+
+    fn writes_a_peer(&self) -> bool {
+        self.targets.iter().any(|place| matches!(place, Place::Output { peer: Some(_), .. }))
+    }
 }
 
 /// One of the flags that a member can raise at another.
@@ -215,6 +219,7 @@ impl Action {
                     Place::Switch(_) => StepKinds::MULTICAST,
                     Place::Wire(_) => StepKinds::NETWORK,
                 })
+                .chain(transfers.iter().any(Transfer::writes_a_peer).then_some(StepKinds::PEER_WRITES))
                 .fold(StepKinds::BASIC, StepKinds::union),
             Self::Signal(..) | Self::Wait(..) => StepKinds::BASIC,
             Self::Post(_) | Self::Settle(_) => StepKinds::NETWORK,

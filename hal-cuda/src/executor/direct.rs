@@ -63,7 +63,7 @@ impl Direct {
         let portion =
             size.div_ceil(u64::from(pieces * (THREADS / 32))).next_multiple_of(512).clamp(512, most);
         let mut direct = Self {
-            batch: BatchRecord::of(binding),
+            batch: BatchRecord { workers: *pieces, ..BatchRecord::of(binding) },
             job: JobRecord::of(job),
             size,
             offsets: [read, written].map(|part| part.map_or(0, |part| bytes(call.parts.span(part).offset))),

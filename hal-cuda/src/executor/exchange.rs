@@ -39,7 +39,7 @@ impl Exchange {
             && sum.targets == [Place::Output { peer: None, part: whole }];
         let chunk = brief.bytes(job.staged.chunk).filter(|&chunk| fits && chunk <= 8 * THREADS)?;
         let mut exchange = Self {
-            batch: BatchRecord::of(binding),
+            batch: BatchRecord { workers: job.pieces, ..BatchRecord::of(binding) },
             job: JobRecord {
                 input: brief.in_buffer(job.call.input, whole)?,
                 output: brief.in_buffer(job.call.output, whole)?,

@@ -67,13 +67,14 @@ impl Express {
     /// The parameter for `jobs`, unless they need the interpreter.
     pub fn of(binding: &Binding, jobs: &[Job]) -> Option<Self> {
         let mut express = Self([0; EXPRESS_WORDS]);
-        express.set(0, BatchRecord::of(binding))?;
         let (mut used, mut blocks) = (size_of::<BatchRecord>() / 8, 0);
         for job in jobs {
             let brief = Brief::of(binding, job).filter(|_| job.workers.first == blocks)?;
             used = Resolver { brief: &brief, express: &mut express, used }.errand()?;
             blocks += job.pieces;
         }
+        express
+            .set(0, BatchRecord { workers: blocks, jobs: jobs.len() as u32, ..BatchRecord::of(binding) })?;
         Some(express)
     }
 

@@ -15,7 +15,7 @@ use crate::sys::{self, Object};
 #[derive(Clone, Copy)]
 pub struct Capture {
     pub id: u64,
-    graph: Object,
+    pub graph: Object,
 }
 
 impl Capture {
@@ -42,6 +42,30 @@ impl Capture {
             sys::CAPTURE_STATUS_NONE => Ok(None),
             sys::CAPTURE_STATUS_ACTIVE => Ok(Some(Self { id, graph })),
             _ => Err(Error::invalid("an earlier error has invalidated the stream's graph capture")),
+        }
+    }
+
+    /// The node of the launch that `stream` has just captured.
+    ///
+    /// # Safety
+    /// `stream` must be live, and the context current.
+    pub unsafe fn last_node(context: &Context, stream: Object) -> Result<Object> {
+        let (mut status, mut id, mut graph, mut nodes, mut count) =
+            (0, 0, Object::default(), std::ptr::null(), 0);
+        // SAFETY: the caller vouches for the stream. The list stays valid until the stream's next call.
+        unsafe {
+            context.driver.cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut count,
+            )?;
+            let only = (status == sys::CAPTURE_STATUS_ACTIVE && count == 1).then(|| *nodes);
+            only.ok_or_else(|| {
+                Error::invalid("another thread has used the stream in the middle of a captured call")
+            })
         }
     }
 

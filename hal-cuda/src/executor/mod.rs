@@ -5,6 +5,7 @@ mod direct;
 mod exchange;
 mod express;
 mod graphs;
+mod order;
 mod recorder;
 mod session;
 mod spill;
@@ -37,7 +38,8 @@ use crate::sys::{Launch, Object};
 /// The most blocks for a rank that has its GPU to itself. The other multiprocessors are left to compute.
 const OWN_GPU_BLOCKS: u32 = 32;
 
-/// Where in an arena the kernel finds the address of the queues' mirror.
+/// Where in an arena the kernel finds the address of the queues' mirror, and after it the 1 by which a
+/// switch counts its members.
 const PREFIX_MIRROR: Bytes = Bytes(8);
 
 /// A context, and a test's substitute for the multicast module.
@@ -82,9 +84,9 @@ impl CudaExecutor {
                 self.session(batch)?.before_launch(stream, capture, batch.jobs)?;
             }
             self.0.driver.cuLaunchKernelEx(&launch, kernel, arguments.as_ptr(), no_extra)?;
-            batches.iter().try_for_each(|batch| {
-                self.session(batch)?.after_launch(stream, capture.is_some(), batch.jobs)
-            })
+            batches
+                .iter()
+                .try_for_each(|batch| self.session(batch)?.after_launch(stream, capture, batch.jobs))
         }
     }
 }
@@ -95,7 +97,13 @@ impl Executor for CudaExecutor {
         // A few multiprocessors stay free, so that other work can still get through.
         let share = self.0.multiprocessors.saturating_sub(4) / sharers.max(1) as u32;
         let blocks = if sharers > 1 { share } else { share.min(OWN_GPU_BLOCKS) }.max(1);
-        let optional = [StepKinds::PACKETS, StepKinds::DIRECT, StepKinds::NETWORK, StepKinds::COUNTERS];
+        let optional = [
+            StepKinds::PACKETS,
+            StepKinds::DIRECT,
+            StepKinds::PEER_WRITES,
+            StepKinds::NETWORK,
+            StepKinds::COUNTERS,
+        ];
         let mut limits = Limits::SERIAL;
         limits.steps = optional.into_iter().fold(StepKinds::BASIC, StepKinds::union);
         if self.0.generation >= 9 {
@@ -112,11 +120,10 @@ impl Executor for CudaExecutor {
 
     unsafe fn attach(&self, binding: Binding) -> Result<Box<dyn Session>> {
         self.0.kernels()?;
-        if let Some(mirror) = binding.wire.as_ref().and_then(|wire| wire.mirror) {
-            let place = binding.arenas[binding.me.index()] + PREFIX_MIRROR;
-            // SAFETY: the arena's prefix is the backend's, and no launch has used it yet.
-            unsafe { CudaMemory::new(self.0).write(place, &mirror.0.to_ne_bytes()) }?;
-        }
+        let mirror = binding.wire.as_ref().and_then(|wire| wire.mirror).unwrap_or_default();
+        let place = binding.arenas[binding.me.index()] + PREFIX_MIRROR;
+        // SAFETY: the arena's prefix is the backend's, and no launch is using it.
+        unsafe { CudaMemory::new(self.0).write(place, bytemuck::cast_slice(&[mirror.0, 1])) }?;
         let switched = binding.switch.map(|_| self.0.switched_kernel(self.1)).transpose()?;
         Ok(Box::new(CudaSession::new(self.0, binding, switched)?))
     }

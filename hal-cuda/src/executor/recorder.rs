@@ -1,13 +1,11 @@
 //! Records a stream as a CUDA graph.
 
-use std::sync::Arc;
-
 use weftline_hal_core::exec::{Recorder, Recording};
 use weftline_hal_core::{Result, Stream};
 
-use super::{CudaExecutor, Event};
+use super::CudaExecutor;
 use crate::context::Context;
-use crate::quiet::{self, Launching};
+use crate::quiet::Launching;
 use crate::sys::{self, Object};
 
 impl Recorder for CudaExecutor {
@@ -18,8 +16,6 @@ impl Recorder for CudaExecutor {
     ) -> Result<Box<dyn Recording>> {
         let (driver, stream) = (self.0.driver, Object(stream.0));
         let (mut graph, mut executable) = (Object::default(), Object::default());
-        let replayed = Arc::new(Event::new(self.0)?);
-        quiet::watch(&replayed);
         let _current = self.0.make_current()?;
         // SAFETY: the caller vouches for the stream. The capture ends whatever `work` returns, and the
         // graph is not needed once it has been instantiated.
@@ -34,22 +30,18 @@ impl Recorder for CudaExecutor {
             }
             made?;
         }
-        Ok(Box::new(Graph(self.0, executable, replayed)))
+        Ok(Box::new(Graph(self.0, executable)))
     }
 }
 
-/// The event is the end of its last replay.
-struct Graph(&'static Context, Object, Arc<Event>);
+struct Graph(&'static Context, Object);
 
 impl Recording for Graph {
     unsafe fn replay(&self, stream: Stream) -> Result<()> {
         let _current = self.0.make_current()?;
         let _launching = Launching::begin();
         // SAFETY: the graph is ours, and the caller vouches for the rest.
-        unsafe {
-            self.0.driver.cuGraphLaunch(self.1, Object(stream.0))?;
-            self.2.record(Object(stream.0))
-        }
+        Ok(unsafe { self.0.driver.cuGraphLaunch(self.1, Object(stream.0)) }?)
     }
 }
 

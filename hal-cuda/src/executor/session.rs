@@ -1,4 +1,4 @@
-//! One communicator's launches: their order across streams, and what they keep alive.
+//! One communicator's launches: what they keep alive, and how they learn of a failure.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -10,10 +10,9 @@ use weftline_hal_core::exec::{Binding, Job, Keep, Session};
 use weftline_hal_core::reaper::{add_keeps, outlasts};
 
 use super::graphs::Capture;
+use super::order::Order;
 use super::spill::Spills;
-use super::streams::Event;
 use crate::context::Context;
-use crate::quiet;
 use crate::sys::Object;
 
 pub struct CudaSession {
@@ -26,34 +25,15 @@ pub struct CudaSession {
     history: Mutex<History>,
 }
 
-/// The last launch of one sort, which the next must follow.
-struct Last {
-    event: Arc<Event>,
-    /// What tells its stream from others, if it has been recorded.
-    stream: Option<u64>,
-}
-
 struct History {
-    eager: Last,
+    order: Order,
     /// What eager launches that may be running refer to.
     in_flight: Vec<Keep>,
-    captured: Last,
-    capture_id: Option<u64>,
-    /// The stream of the launch that is being made.
-    next_stream: u64,
 }
 
 impl CudaSession {
     pub fn new(context: &'static Context, binding: Binding, switched: Option<Object>) -> Result<Self> {
-        let last = || Event::new(context).map(|event| Last { event: Arc::new(event), stream: None });
-        let history = History {
-            eager: last()?,
-            in_flight: Vec::new(),
-            captured: last()?,
-            capture_id: None,
-            next_stream: 0,
-        };
-        quiet::watch(&history.eager.event);
+        let history = History { order: Order::new(context)?, in_flight: Vec::new() };
         Ok(Self {
             context,
             switched,
@@ -72,37 +52,37 @@ impl CudaSession {
         self.context.is_pending(|driver| unsafe { driver.cuStreamQuery(self.context.side_stream) })
     }
 
-    /// Orders a launch of `jobs` after the session's last. A graph's replays cannot be ordered from
-    /// here; the kernel refuses to run if one overlaps another launch.
+    fn status(&self) -> &Status {
+        // SAFETY: the binding's status holds a `Status`.
+        unsafe { Status::within(&*self.binding.status) }
+    }
+
+    /// Orders a launch of `jobs` after the session's last.
     ///
     /// # Safety
     /// `stream` must be live, and the context current.
     pub unsafe fn before_launch(&self, stream: Object, capture: Option<Capture>, jobs: &[Job]) -> Result<()> {
-        let mut history = self.history();
-        if let Some(capture) = capture {
-            let mut keep = Vec::new();
-            add_keeps(&mut keep, jobs);
-            if history.capture_id != Some(capture.id) {
-                keep.push(self.binding.clone());
-                history.captured.stream = None;
-            }
-            capture.retain(self.context, keep)?;
-            history.capture_id = Some(capture.id);
-        }
-        let last = if capture.is_some() { &mut history.captured } else { &mut history.eager };
-        // A handle may be reused, and the per-thread stream has one for all threads. An id is unique, but a
-        // capturing stream is not asked for it: there, waiting for the stream's own last launch is free.
-        let mut id = u64::MAX;
-        // SAFETY: the caller's promise, and the query only writes `id`.
+        let order = &mut self.history().order;
+        // SAFETY: the caller's promise. The arena starts with the kernels' copy of the halt word.
         unsafe {
-            if capture.is_none() {
-                self.context.driver.cuStreamGetId(stream, &mut id)?;
+            if let Some(capture) = capture {
+                let mut keep = Vec::new();
+                add_keeps(&mut keep, jobs);
+                capture.retain(self.context, keep)?;
+                order.before_captured(stream, capture, self.binding.clone())?;
+            } else {
+                order.before_eager(stream)?;
             }
-            if last.stream.is_some_and(|last| last != id || capture.is_some()) {
-                last.event.hold_back(stream)?;
+            // The alert may still be on its way, and a call that was told of the failure must not run.
+            if self.status().is_stopped() {
+                self.context.driver.cuMemsetD8Async(
+                    self.binding.arenas[self.binding.me.index()].0,
+                    1,
+                    1,
+                    stream,
+                )?;
             }
         }
-        history.next_stream = id;
         Ok(())
     }
 
@@ -110,15 +90,18 @@ impl CudaSession {
     ///
     /// # Safety
     /// `stream` must be live, and the context current.
-    pub unsafe fn after_launch(&self, stream: Object, captured: bool, jobs: &[Job]) -> Result<()> {
-        let history = &mut *self.history();
-        if !captured {
-            add_keeps(&mut history.in_flight, jobs);
+    pub unsafe fn after_launch(&self, stream: Object, capture: Option<Capture>, jobs: &[Job]) -> Result<()> {
+        let History { order, in_flight } = &mut *self.history();
+        if capture.is_none() {
+            add_keeps(in_flight, jobs);
         }
-        let last = if captured { &mut history.captured } else { &mut history.eager };
-        last.stream = Some(history.next_stream);
         // SAFETY: the caller's promise.
-        unsafe { last.event.record(stream) }
+        unsafe {
+            match capture {
+                Some(capture) => order.after_captured(stream, capture),
+                None => order.after_eager(stream),
+            }
+        }
     }
 }
 
@@ -139,11 +122,10 @@ impl Session for CudaSession {
 
     fn reap(&self) {
         let mut ended = Vec::new();
-        let mut history = self.history();
+        // A launch may be blocked in the driver with the lock held, and this must not wait.
+        let Ok(mut history) = self.history.try_lock() else { return };
         // While every value has other owners, letting go would free nothing, and the driver is left alone.
-        if history.in_flight.iter().any(|keep| Arc::strong_count(keep) == 1)
-            && !history.eager.event.is_pending()
-        {
+        if history.in_flight.iter().any(|keep| Arc::strong_count(keep) == 1) && !history.order.is_pending() {
             ended.append(&mut history.in_flight);
         }
         drop(history);
@@ -156,12 +138,11 @@ impl Drop for CudaSession {
             return;
         }
         let mut history = self.history();
-        let is_busy = || history.eager.event.is_pending() || self.is_copying();
+        let is_busy = || history.order.is_pending() || self.is_copying();
         if !outlasts(self.binding.timeout, is_busy) {
             return;
         }
-        // SAFETY: the binding's status holds a `Status`.
-        unsafe { Status::within(&*self.binding.status) }.halt();
+        self.status().halt();
         // The stream may be stuck on work that is not ours, and our launches may yet run.
         if outlasts(Duration::from_secs(1), is_busy) {
             tracing::warn!("a dropped communicator still has queued work, so its memory stays allocated");

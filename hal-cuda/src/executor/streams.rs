@@ -60,6 +60,26 @@ impl Event {
         Ok(unsafe { self.0.driver.cuStreamWaitEvent(stream, self.1, 0) }?)
     }
 
+    /// Like [`Self::hold_back`] on a capturing stream, for what was last recorded before each replay.
+    ///
+    /// # Safety
+    /// `stream` must be live, and the context current. The event must outlive the graph.
+    pub unsafe fn hold_back_replays(&self, stream: Object) -> Result<()> {
+        // SAFETY: the event is ours, and the caller vouches for the rest.
+        Ok(unsafe { self.0.driver.cuStreamWaitEvent(stream, self.1, sys::EVENT_WAIT_EXTERNAL) }?)
+    }
+
+    /// Adds a node by which each replay of `graph` records the event, after the node `earlier`.
+    ///
+    /// # Safety
+    /// `earlier` must be a node of `graph`, and the context current. The event must outlive the graph.
+    pub unsafe fn record_in(&self, graph: Object, earlier: Object) -> Result<Object> {
+        let mut node = Object::default();
+        // SAFETY: the event is ours, and the caller vouches for the rest.
+        unsafe { self.0.driver.cuGraphAddEventRecordNode(&mut node, graph, &earlier, 1, self.1) }?;
+        Ok(node)
+    }
+
     /// Whether the recorded work may still be running.
     pub fn is_pending(&self) -> bool {
         // SAFETY: the event is ours.

@@ -87,6 +87,9 @@ entry_points! {
         dependencies: *mut *const Object, count: *mut usize);
     fn cuStreamBeginCapture_v2(stream: Object, mode: c_int);
     fn cuStreamEndCapture(stream: Object, graph: *mut Object);
+    fn cuGraphAddEventRecordNode(node: *mut Object, graph: Object, after: *const Object, count: usize, event: Object);
+    fn cuGraphAddDependencies(graph: Object, from: *const Object, to: *const Object, count: usize);
+    fn cuGraphRemoveDependencies(graph: Object, from: *const Object, to: *const Object, count: usize);
     fn cuGraphInstantiateWithFlags(executable: *mut Object, graph: Object, flags: u64);
     fn cuGraphLaunch(executable: Object, stream: Object);
     fn cuGraphDestroy(graph: Object);

@@ -17,9 +17,9 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicBool;
 
 use weftline_hal_core::exec::status::Status;
-use weftline_hal_core::exec::{Batch, Binding, Executor, Limits, OwnedStream, Session};
+use weftline_hal_core::exec::{Batch, Binding, Call, Executor, Limits, OwnedStream, Session};
 use weftline_hal_core::plan::StepKinds;
-use weftline_hal_core::{Address, Bytes, Error, Result, Stream};
+use weftline_hal_core::{Address, Bytes, Count, Error, Result, Stream};
 
 use self::express::{Express, Outcome};
 use self::idle::Idle;
@@ -133,11 +133,18 @@ impl Executor for HostExecutor {
                 progressed |= unsafe { worker.advance(session, batch.jobs, operands, &idle) };
             }
             if workers.iter().all(Worker::is_done) {
-                return Ok(());
+                break;
             }
             workers.retain(|worker| !worker.is_done());
             if progressed { idle.reset() } else { idle.pause(batches, workers) }
         }
+        for batch in batches {
+            if session(batch)?.status().is_stopped() {
+                // SAFETY: the caller vouches for the jobs, and no worker is left to write their outputs.
+                batch.jobs.iter().for_each(|job| unsafe { poison(&job.call) });
+            }
+        }
+        Ok(())
     }
 
     fn create_stream(&self) -> Result<Box<dyn OwnedStream>> {
@@ -150,6 +157,19 @@ impl Executor for HostExecutor {
 
     unsafe fn synchronize(&self, _stream: Stream) -> Result<()> {
         Ok(())
+    }
+}
+
+/// Sets every bit of a failed call's result.
+///
+/// # Safety
+/// The call's output must be writable.
+#[cold]
+unsafe fn poison(call: &Call) {
+    let bytes = |count: Count| count.bytes(call.signature.data_type);
+    for span in call.results() {
+        // SAFETY: the caller's promise, and the span lies in the output.
+        unsafe { (call.output + bytes(span.offset)).pointer::<u8>().write_bytes(0xff, bytes(span.count).0) };
     }
 }
 

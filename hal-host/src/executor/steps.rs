@@ -1,10 +1,11 @@
-//! The steps that move no data: flags, network messages and window counters.
+//! The steps that move no data: flags, network messages, and windows' counters and gates.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use weftline_hal_core::Member;
 use weftline_hal_core::exec::PeerArguments;
 use weftline_hal_core::exec::channel::{self, FLAGS_OFFSET};
+use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::plan::{Direction, Flag, Message, Part, Turn};
 
@@ -96,6 +97,21 @@ impl Piece<'_> {
             unsafe { (*envelope).done.load(Ordering::Acquire) != 0 }
         };
         if self.due(messages, chunk).all(is_done) { Ok(()) } else { Err(Stop::AwaitsNetwork) }
+    }
+
+    /// Runs the piece's lane, unless it is a put into a window that its owner has closed. A put never waits.
+    #[inline]
+    pub fn through_gate(&self, lane: impl FnOnce() -> Flow) -> Flow {
+        // SAFETY: the job keeps its gate alive, whose words are atomic.
+        let gate = self.job.call.gate.map(|gate| unsafe { &*gate.pointer::<Gate>() });
+        // Sequentially consistent with whoever closes it: either that sees this count, or this sees its mark.
+        let is_open = gate.is_none_or(|gate| {
+            gate.inside.fetch_add(1, Ordering::SeqCst);
+            gate.closed.load(Ordering::SeqCst) == 0
+        });
+        let outcome = if is_open { lane() } else { Ok(()) };
+        gate.inspect(|gate| _ = gate.inside.fetch_sub(1, Ordering::Release));
+        outcome
     }
 
     /// The call's private counter and its shared one.

@@ -215,7 +215,7 @@ impl Progress {
         }
         if self.phase == Phase::Running {
             let route = piece.job.direct.as_ref().filter(|_| self.direct).unwrap_or(&piece.job.staged);
-            self.run_lane(piece, route, number, operands, bells)?;
+            piece.through_gate(|| self.run_lane(piece, route, number, operands, bells))?;
             self.phase = Phase::Closing;
         }
         self.await_greetings(piece)

@@ -70,7 +70,8 @@ fn check_in_modes(fold: &Fold, columns: &[Column], modes: u64) {
         let mut buffers: Vec<_> = columns.iter().map(|(values, _)| guarded(values)).collect();
         buffers.push(guarded(&vec![0xaa; count]));
         let starts: Vec<_> = buffers.iter_mut().map(|buffer| buffer[size..].as_mut_ptr()).collect();
-        let sources = columns.iter().zip(&starts).map(|(&(_, scaled), &data)| Source { scaled, ..Source::plain(data) });
+        let sources =
+            columns.iter().zip(&starts).map(|(&(_, scaled), &data)| Source { scaled, ..Source::plain(data) });
         let sources: Vec<_> = sources.collect();
         register::write(modes);
         // SAFETY: each buffer holds `count` elements from its start, and the CPU has the set.

@@ -1,7 +1,7 @@
 //! Large moves that a copy engine can make, which leaves the Xe cores to compute.
 //!
-//! That is a launch whose plan is one plain copy and which shakes hands with nobody: a put into a peer's
-//! window, a send to oneself or a lone rank's collective. Copies whose addresses only the handshake tells go
+//! That is a launch whose plan is one plain copy and which shakes hands with nobody: a send or a put to
+//! oneself, or a lone rank's collective. A put to a peer must pass its gate, which only the kernel can. Copies whose addresses only the handshake tells go
 //! by the [ferry](super::ferry).
 
 use weftline_hal_core::exec::channel::Role;
@@ -25,7 +25,9 @@ pub struct Copy {
 impl Copy {
     pub fn of(binding: &Binding, batches: &[Batch<'_>]) -> Option<Self> {
         let [Batch { jobs: [job], .. }] = batches else { return None };
-        let ([lane], Role::Alone) = (job.staged.plan.lanes(), job.channels.role) else { return None };
+        let ([lane], Role::Alone, None) = (job.staged.plan.lanes(), job.channels.role, job.call.gate) else {
+            return None;
+        };
         let [Step { action: Action::Move(transfers), last_only: false, .. }] = lane.steps() else {
             return None;
         };
@@ -41,7 +43,7 @@ impl Copy {
         let size = call.parts.span(transfer.extent).count.bytes(data_type);
         let copy = Self { target: call.output + offset(to), source: call.input + offset(from), size };
         let computes = matches!(call.signature.operator, Operator::PreMulSum | Operator::Average);
-        // An engine does not look at the status, so after a failure the kernel gets the launch, and ends at once.
+        // An engine does not look at the status, so after a failure the kernel gets the launch, and fills the output.
         // SAFETY: the binding's status holds a `Status`.
         let is_stopped = || unsafe { Status::within(&*binding.status) }.is_stopped();
         (size >= LEAST && !computes && copy.target != copy.source && !is_stopped()).then_some(copy)

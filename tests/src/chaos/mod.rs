@@ -1,10 +1,12 @@
 //! Seeded rounds, in each of which a job makes random calls and one rank comes to harm.
 //!
 //! A round fails if a rank hangs, crashes, has a wrong result, misses the harm, or leaves a file behind.
-//! The survivors of harm after set-up must also shrink, and get right results again.
+//! The survivors of harm in a call must also shrink, and get right results again. They overwrite their
+//! buffers as soon as a call returns, and must find them unchanged at the end.
 
 mod rank;
 mod round;
+mod steps;
 mod supervisor;
 
 use std::collections::BTreeMap;

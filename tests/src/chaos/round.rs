@@ -7,8 +7,8 @@ use weftline::Error;
 
 use super::Options;
 
-/// The number of calls in a round.
-pub const CALLS: usize = 12;
+/// The number of steps in a round.
+pub const STEPS: usize = 12;
 /// The timeout of rounds that must end without reaching it.
 pub const ENDLESS: Duration = Duration::from_secs(120);
 
@@ -18,7 +18,20 @@ pub enum Harm {
     Mismatch,
     Kill,
     Exit,
+    /// The victim stays stopped, and the others reach their timeout.
     Stop,
+    /// The victim is stopped, another rank aborts, and the victim goes on once the others have reused their buffers.
+    Pause,
+}
+
+/// What the victim is starting when its fuse is lit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    SetUp,
+    /// The step with this number.
+    Call(usize),
+    Split,
+    Shrink,
 }
 
 #[derive(Debug)]
@@ -27,8 +40,9 @@ pub struct Round {
     pub size: usize,
     pub victim: usize,
     pub harm: Harm,
-    /// The call, or else set-up, from whose start the fuse burns.
-    pub call: Option<usize>,
+    pub moment: Moment,
+    /// Whether all buffers are registered or windows, and long enough for zero-copy plans.
+    pub is_zero_copy: bool,
     pub fuse: Duration,
     pub timeout: Duration,
 }
@@ -40,20 +54,41 @@ impl Round {
         let harms = if options.launcher.is_some() {
             &[Delay, Mismatch][..]
         } else {
-            &[Delay, Mismatch, Kill, Kill, Exit, Stop]
+            &[Delay, Mismatch, Kill, Kill, Exit, Stop, Pause, Pause, Pause]
         };
         let (size, harm) = (rng.usize(2..=4), harms[rng.usize(..harms.len())]);
-        let call = (harm == Mismatch || rng.u8(..3) != 0).then(|| rng.usize(..CALLS));
-        let fuse =
-            Duration::from_secs_f64(if call.is_some() { 1e-5 } else { 2e-4 } * 200_f64.powf(rng.f64()));
+        let moment = match if matches!(harm, Mismatch | Pause) { 3 } else { rng.u8(..6) } {
+            0 => Moment::SetUp,
+            1 => Moment::Split,
+            2 => Moment::Shrink,
+            _ => Moment::Call(rng.usize(..STEPS)),
+        };
+        let is_call = matches!(moment, Moment::Call(_));
+        let fuse = Duration::from_secs_f64(if is_call { 1e-5 } else { 2e-4 } * 200_f64.powf(rng.f64()));
         // A rank that dies before it has arrived cannot be told from one that is late.
-        let needs_timeout = harm == Stop || (call.is_none() && harm != Delay);
+        let needs_timeout = harm == Stop || (!is_call && harm != Delay);
         let timeout = if needs_timeout { Duration::from_secs(options.timeout) } else { ENDLESS };
-        Self { seed, size, victim: rng.usize(..size), harm, call, fuse, timeout }
+        let is_zero_copy = rng.u8(..if harm == Pause { 4 } else { 2 }) != 0;
+        Self { seed, size, victim: rng.usize(..size), harm, moment, is_zero_copy, fuse, timeout }
     }
 
     pub fn sort(&self) -> String {
-        format!("{:?} in {}", self.harm, if self.call.is_some() { "a call" } else { "set-up" }).to_lowercase()
+        let moment = match self.moment {
+            Moment::SetUp => "set-up",
+            Moment::Call(_) => "a call",
+            Moment::Split => "a split",
+            Moment::Shrink => "a shrink",
+        };
+        format!("{:?} in {moment}", self.harm).to_lowercase()
+    }
+
+    pub fn is_in_a_call(&self) -> bool {
+        matches!(self.moment, Moment::Call(_))
+    }
+
+    /// The rank that aborts during a pause.
+    pub fn aborter(&self) -> usize {
+        (self.victim + 1) % self.size
     }
 
     pub fn is_fatal(&self) -> bool {

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use weftline::{Error, ErrorKind};
 
 use super::round::{ENDLESS, Event, Harm, Round};
@@ -66,6 +66,13 @@ fn watch(round: &Round, processes: &mut Processes, events: impl Fn() -> Vec<Even
         if processes.0.len() > 1 && processes.0[0].stdin.is_some() && events().len() >= round.size {
             processes.0.iter_mut().for_each(|child| drop(child.stdin.take()));
         }
+        if round.harm == Harm::Pause && is_pause_over(round, &events()) {
+            // The victim may have yet to stop, so this is repeated.
+            let victim = &mut processes.0[round.victim];
+            if victim.try_wait().unwrap().is_none() {
+                kill_process(Pid::from_child(victim), Signal::CONT).unwrap();
+            }
+        }
         let mut is_running = false;
         for (rank, child) in processes.0.iter_mut().enumerate() {
             let harm = (rank == round.victim).then_some(round.harm);
@@ -87,6 +94,14 @@ fn watch(round: &Round, processes: &mut Processes, events: impl Fn() -> Vec<Even
     }
 }
 
+/// Whether all others have reused their buffers. On a stand-in, whose device stops with its process, they wait for the victim.
+fn is_pause_over(round: &Round, events: &[Event]) -> bool {
+    let is_long =
+        |event: &Event| matches!(event, Event::Harmed(at) if at.elapsed().unwrap_or_default().as_secs() >= 3);
+    events.iter().filter(|event| matches!(event, Event::Ended(..))).count() >= round.size - 1
+        || events.iter().any(is_long)
+}
+
 fn judge(round: &Round, events: &[Event]) -> Result<Findings, String> {
     let (mut harmed, mut ends, mut recovered) = (None, Vec::new(), 0);
     for event in events {
@@ -105,7 +120,7 @@ fn judge(round: &Round, events: &[Event]) -> Result<Findings, String> {
         ));
     }
     let errors = || ends.iter().filter_map(|(error, _)| *error);
-    let victim = format!("rank {}", round.victim);
+    let victim = format!("rank {}", if round.harm == Harm::Pause { round.aborter() } else { round.victim });
     let names_victim = |error: &Error| match error.peer() {
         Some(peer) if round.is_fatal() => peer.index() == round.victim,
         // The meeting point is rank 0's, and is named by its address.
@@ -115,10 +130,11 @@ fn judge(round: &Round, events: &[Event]) -> Result<Findings, String> {
         }
     };
     let is_named = expects_errors && errors().all(names_victim);
-    if round.call.is_some() && expects_errors {
+    if round.is_in_a_call() && expects_errors {
         let kind = match round.harm {
             Harm::Mismatch => ErrorKind::Mismatch,
             Harm::Stop => ErrorKind::Timeout,
+            Harm::Pause => ErrorKind::Aborted,
             _ => ErrorKind::PeerLost,
         };
         // On a busy machine, a healthy rank can be too slow to answer and be taken for the stopped one.

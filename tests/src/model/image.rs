@@ -1,6 +1,6 @@
 //! A case's memory on one rank, byte for byte, before the call and after it.
 
-use super::{Case, Layout};
+use super::{Case, Form, Layout};
 
 const GUARD_BYTE: u8 = 0xa5;
 
@@ -29,6 +29,18 @@ impl Image {
         }
         values.inputs[rank].fill(&mut before[input], 0);
         Self { before, after }
+    }
+
+    /// The memory after the call has failed: all bits of the result are set, and nothing else has changed.
+    pub fn poisoned(&self, case: &Case, layout: &Layout, rank: usize) -> Vec<u8> {
+        let only_gives = matches!(case.form, Form::Broadcast | Form::Scatter)
+            && case.root == rank
+            && case.manners[rank].in_place;
+        let (mut bytes, element) = (self.before.clone(), case.data_type.size().0);
+        for run in layout.runs.iter().filter(|_| !only_gives) {
+            bytes[layout.output.start + run.at * element..][..run.count * element].fill(0xff);
+        }
+        bytes
     }
 
     /// Says where `found` first differs from `expected`, if it does.

@@ -61,6 +61,7 @@ impl Values {
             (Some(float), Operator::Min | Operator::Max) => any_floats(rng, float, size),
             (Some(float), _) if in_order => any_floats(rng, float, size),
             (Some(float), Operator::Product) => exact_factors(rng, float, size),
+            (Some(float), Operator::Average) if data_type.keeps_means() => exact_means(rng, float, size),
             (Some(float), _) => exact_terms(rng, float, size, operator),
         };
         let columns: Vec<Vec<u64>> = (0..PERIOD).map(column).collect();
@@ -110,6 +111,22 @@ fn exact_terms(rng: &mut Rng, float: Float, size: usize, operator: Operator) -> 
     let mut terms: Vec<u64> = (0..size).map(&mut term).collect();
     rng.shuffle(&mut terms);
     terms
+}
+
+/// Numbers of which any that are fewer than all have a mean that the format holds: multiples of every such count,
+/// or else one finite number for all ranks. That one is often too large to be added to itself.
+fn exact_means(rng: &mut Rng, float: Float, size: usize) -> Vec<u64> {
+    let whole = 2_i64 << float.mantissa;
+    let unit = (1..=whole).find(|unit| (1..size as i64).all(|count| unit % count == 0));
+    match unit.filter(|_| rng.bool()) {
+        Some(unit) => {
+            (0..size).map(|_| float.encode((unit * rng.i64(-whole / unit..=whole / unit)) as f64)).collect()
+        }
+        None => {
+            let magnitude = if rng.bool() { float.top() - 1 - rng.u64(..4) } else { rng.u64(..float.top()) };
+            vec![magnitude | if rng.bool() { float.sign() } else { 0 }; size]
+        }
+    }
 }
 
 /// Powers of two, few enough of them other than 1 for every product to be a normal 8-bit float.

@@ -4,26 +4,28 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 use weftline::{Buffers, ErrorKind, Operation, Operator, Rank, Result, UniqueId};
 
+use super::late_access::peer_process;
 use super::{KIB, MIB, assert_error, eventually};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::Form;
-use crate::world::{Player, Setup, Tally};
+use crate::world::{Player, Setup, Tally, World};
 
 tests! {
     Threads: [
         a_late_rank_times_out_by_name,
         a_rank_that_never_joins_times_out_by_name,
         a_patient_receive_outlasts_the_timeout,
+        patient_calls_wait_for_a_rank_that_lives,
         a_rank_that_drops_its_communicator_is_named,
         a_rank_may_leave_as_soon_as_its_last_call_has_ended,
         an_abort_from_another_thread_ends_every_rank,
         a_failure_in_any_step_of_set_up_is_an_error_on_every_rank,
         communicators_and_their_memory_drop_in_any_order,
     ],
-    Processes: [a_killed_rank_is_named, exit_is_clean_with_registrations_alive],
+    Processes: [a_killed_rank_is_named, patient_calls_give_up_on_a_rank_that_does_not_answer, exit_is_clean_with_registrations_alive],
 }
 
 /// A timeout that a test can wait for, and that still leaves time to connect.
@@ -62,6 +64,40 @@ fn a_rank_that_never_joins_times_out_by_name(suite: &Suite) -> Outcome {
     let builder = suite.setup(2).builder().timeout(suite.options.timeout() / 10);
     assert_error(builder.connect(UniqueId::loopback().unwrap(), 0, 2), ErrorKind::Timeout, &["rank 1"]);
     Ok(())
+}
+
+fn patient_calls_wait_for_a_rank_that_lives(suite: &Suite) -> Outcome {
+    for setup in suite.linked_and_networked(2) {
+        let setup = Setup { timeout: setup.timeout / 10, ..setup };
+        let mut world = World::new(setup.builder().patient(true).connect_all(2).unwrap(), None, false);
+        let be_late = |player: &Player| std::thread::sleep(setup.timeout * 3 / 2 * player.index as u32);
+        world.each(|player| {
+            be_late(player);
+            barrier(player).unwrap();
+        });
+        world.each(|player| {
+            be_late(player);
+            player.split(Some(0), 0).unwrap()
+        });
+        world.players.truncate(1);
+        assert_error(barrier(&world.players[0]), ErrorKind::PeerLost, &["rank 1"]);
+    }
+    Ok(())
+}
+
+fn patient_calls_give_up_on_a_rank_that_does_not_answer(suite: &Suite) -> Outcome {
+    suite.in_processes(2, || {
+        let communicator = brief(suite.setup(2)).builder().patient(true).connect_from_env().unwrap();
+        let world = World::new(vec![communicator], None, false);
+        let (player, peer) = (&world.players[0], peer_process(&world));
+        if player.number() == 1 {
+            return assert!(eventually(suite, || player.status().is_err()));
+        }
+        kill_process(peer, Signal::STOP).unwrap();
+        let outcome = barrier(player);
+        kill_process(peer, Signal::CONT).unwrap();
+        assert_error(outcome, ErrorKind::Timeout, &["barrier", "rank 1", "does not answer"]);
+    })
 }
 
 fn a_patient_receive_outlasts_the_timeout(suite: &Suite) -> Outcome {

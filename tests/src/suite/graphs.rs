@@ -1,16 +1,17 @@
 //! Calls recorded as graphs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use weftline::hal::Device;
 use weftline::hal::exec::Recording;
-use weftline::{Algorithm, DataType, ErrorKind, Operator, Result, Stream};
+use weftline::{Algorithm, DataType, ErrorKind, Operation, Operator, Result, Stream};
 
 use super::collectives::forms;
 use super::{KIB, MIB, assert_error};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::{Case, Form, Storage};
-use crate::world::{Batch, Player, Setup, Stage, World};
+use crate::world::{Batch, Player, Setup, Stage, World, stream};
 
 tests! {
     Threads: [
@@ -20,6 +21,7 @@ tests! {
         a_graph_outlives_the_plan_cache,
         a_graph_outlives_its_registrations_and_communicator,
         a_replay_after_an_abort_ends_without_its_peers,
+        replays_and_eager_calls_run_in_the_order_issued,
     ],
 }
 
@@ -159,6 +161,45 @@ fn a_replay_after_an_abort_ends_without_its_peers(suite: &Suite) -> Outcome {
     let batch = recorded.stages[0].load(&recorded.cases);
     recorded.graphs[0].start();
     assert_error(world.players[0].finish(), ErrorKind::Aborted, &["aborted"]);
-    batch.check_untouched();
+    batch.check_poisoned();
+    Ok(())
+}
+
+fn replays_and_eager_calls_run_in_the_order_issued(suite: &Suite) -> Outcome {
+    need_graphs(suite)?;
+    // A barrier whose last rank is late holds up one stream of each of the other two.
+    let (world, delay) = (suite.setup(2).with_workers(4).connect(), suite.setup(3).connect());
+    let mut draw = world.draw(suite);
+    let mut alike = || vec![draw.case(Form::AllReduce, DataType::F32, Operator::Sum, 1000); 2];
+    let (recorded, eager) = (Recorded::new(&world, alike(), |batch, player| batch.enqueue(player)), alike());
+    let stages = world.stages(&eager);
+    let spare = world.each(|player| stream(player.device(), 3 + player.index));
+    for replays_first in [false, true] {
+        let batches = world.each(|player| {
+            (stages[player.index].load(&eager), recorded.stages[player.index].load(&recorded.cases))
+        });
+        for (rank, player) in world.players.iter().enumerate() {
+            // SAFETY: the streams live as long as the process, and a barrier has no buffers.
+            unsafe { delay.players[rank].enqueue(Operation::barrier(), [spare[rank], player.stream][rank]) }
+                .unwrap();
+            let issue =
+                || (0..2).for_each(|case| batches[rank].0.enqueue_one(case, player, spare[rank]).unwrap());
+            if replays_first {
+                recorded.graphs[rank].start();
+                issue();
+            } else {
+                issue();
+                recorded.graphs[rank].start();
+            }
+        }
+        std::thread::sleep(Duration::from_millis(200));
+        delay.players[2].call(Operation::barrier()).unwrap();
+        world.each(|player| {
+            // SAFETY: the stream lives as long as the process.
+            unsafe { player.synchronize(spare[player.index]) }.and(player.finish()).unwrap();
+            batches[player.index].0.check();
+            batches[player.index].1.check();
+        });
+    }
     Ok(())
 }

@@ -5,10 +5,12 @@ mod collectives;
 mod completions;
 mod cuda;
 mod cudarc;
+mod failed_outputs;
 mod failures;
 mod graphs;
 mod groups;
 mod huge;
+mod late_access;
 mod levelzero;
 mod memory;
 mod mismatches;
@@ -48,6 +50,8 @@ pub fn all() -> Vec<Test> {
         bad_input::tests,
         mismatches::tests,
         failures::tests,
+        failed_outputs::tests,
+        late_access::tests,
         recovery::tests,
         surroundings::tests,
         huge::tests,

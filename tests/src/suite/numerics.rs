@@ -1,6 +1,7 @@
 //! The documented arithmetic: every type and operator, and which bits may differ between algorithms.
 
-use weftline::{Algorithm, DataType, Operator};
+use half::f16;
+use weftline::{Algorithm, Buffers, DataType, Operation, Operator};
 
 use super::collectives::{forms, need_multicast, without_unswitchable};
 use super::{KIB, MIB};
@@ -14,6 +15,7 @@ tests! {
         one_rank_applies_every_operator,
         other_algorithms_take_every_type_and_operator,
         all_ranks_get_the_same_bits_from_every_algorithm,
+        an_f16_average_does_not_overflow_on_its_way,
         reproducible_bits_depend_on_neither_size_nor_topology,
     ],
 }
@@ -95,6 +97,30 @@ fn reproducible_bits_depend_on_neither_size_nor_topology(suite: &Suite) -> Outco
         let world = setup.connect();
         let forms = [Form::AllReduce, Form::Reduce, Form::ReduceScatter, Form::ReduceScatterUneven];
         world.verify(&world.draw(suite).several(&forms, suite.cases(120), 4..=4 * MIB));
+    }
+    Ok(())
+}
+
+fn an_f16_average_does_not_overflow_on_its_way(suite: &Suite) -> Outcome {
+    let hosts = suite.setup(0).in_domains(&[0, 1, 2, 3]);
+    let uneven = suite.setup(0).in_domains(&[0, 0, 1, 2]).forcing(Algorithm::Hierarchical);
+    for setup in
+        [hosts, uneven, suite.setup(4).forcing(Algorithm::Ring), suite.setup(4).forcing(Algorithm::Tree)]
+    {
+        let world = setup.connect();
+        for len in [256, MIB] {
+            let buffers = world.buffers::<f16>(len);
+            world.each(|player| {
+                // Any two of these add up to more than the greatest f16, and every mean of some is one.
+                let (buffer, own) =
+                    (&mut *buffers.of(player), [38400.0, 48000.0, 57600.0, 61440.0][player.index]);
+                let mut values = vec![f16::from_f32(own); len];
+                buffer.write(0, &values).unwrap();
+                player.call(Operation::all_reduce(Buffers::in_place(buffer), Operator::Average)).unwrap();
+                buffer.read(0, &mut values).unwrap();
+                assert_eq!(values.iter().find(|value| value.to_f32() != 51360.0), None);
+            });
+        }
     }
     Ok(())
 }

@@ -9,6 +9,9 @@ use weftline::{Address, Bytes, Communicator, Group, Operation, Registration, Res
 use super::{Player, calls};
 use crate::model::{Case, Image, Layout, Storage};
 
+/// What [`Batch::scribble`] writes.
+const SCRIBBLE: u8 = 0x3c;
+
 /// Memory of each sort of [`Storage`].
 pub struct Stage {
     pub registration: Option<Registration>,
@@ -63,6 +66,16 @@ impl Stage {
 
     /// Writes the cases' inputs, poison and guards. The same calls always get the same addresses.
     pub fn load<'a>(&'a self, cases: &'a [Case]) -> Batch<'a> {
+        let batch = self.place(cases);
+        for Placed { image, base, .. } in &batch.placed {
+            // SAFETY: the range is inside the stage's memory.
+            unsafe { self.device.memory().write(*base, &image.before) }.unwrap();
+        }
+        batch
+    }
+
+    /// Like [`Self::load`], but it writes nothing.
+    pub fn place<'a>(&'a self, cases: &'a [Case]) -> Batch<'a> {
         let mut used = 0;
         let place = |case: &'a Case| {
             let layout = Layout::of(case, self.rank);
@@ -75,8 +88,6 @@ impl Stage {
             let base = start + Bytes(used);
             used += layout.size;
             assert!(used <= self.window.len(), "the cases do not fit the stage");
-            // SAFETY: the range is inside the stage's memory.
-            unsafe { self.device.memory().write(base, &image.before) }.unwrap();
             Placed { case, layout, image, base }
         };
         Batch { stage: self, placed: cases.iter().map(place).collect() }
@@ -151,17 +162,46 @@ impl Batch<'_> {
 
     /// Asserts that the outputs are right, and that no other byte has changed.
     pub fn check(&self) {
-        self.compare(|image| &image.after);
+        self.compare(|placed| placed.image.after.clone());
     }
 
     /// Asserts that no byte has changed.
     pub fn check_untouched(&self) {
-        self.compare(|image| &image.before);
+        self.compare(|placed| placed.image.before.clone());
     }
 
-    fn compare(&self, expected: fn(&Image) -> &[u8]) {
-        for placed @ Placed { case, layout, image, .. } in &self.placed {
-            if let Some(difference) = Image::difference(case, layout, expected(image), &self.read(placed)) {
+    /// Asserts that every bit of the results is set, and that no other byte has changed.
+    pub fn check_poisoned(&self) {
+        self.compare(|Placed { case, layout, image, .. }| image.poisoned(case, layout, self.stage.rank));
+    }
+
+    /// Asserts that each case has either run to its end or failed as a whole.
+    pub fn check_right_or_poisoned(&self) {
+        self.compare(|placed @ Placed { case, layout, image, .. }| {
+            if self.read(placed) == image.after {
+                image.after.clone()
+            } else {
+                image.poisoned(case, layout, self.stage.rank)
+            }
+        });
+    }
+
+    /// Overwrites all the cases' memory, as a program may once their calls have returned.
+    pub fn scribble(&self) {
+        for Placed { layout, base, .. } in &self.placed {
+            // SAFETY: the range is inside the stage's memory.
+            unsafe { self.stage.device.memory().write(*base, &vec![SCRIBBLE; layout.size]) }.unwrap();
+        }
+    }
+
+    /// Asserts that nothing has been written since [`Self::scribble`].
+    pub fn check_scribbled(&self) {
+        self.compare(|placed| vec![SCRIBBLE; placed.layout.size]);
+    }
+
+    fn compare(&self, expected: impl Fn(&Placed<'_>) -> Vec<u8>) {
+        for placed @ Placed { case, layout, .. } in &self.placed {
+            if let Some(difference) = Image::difference(case, layout, &expected(placed), &self.read(placed)) {
                 panic!("on rank {}, {difference}, in {case:?}", self.stage.rank);
             }
         }

@@ -49,6 +49,7 @@ fn cpu() -> Limits {
 
 fn gpu(workers: u32) -> Limits {
     let mut limits = cpu();
+    limits.steps = limits.steps.union(StepKinds::PEER_WRITES);
     (limits.workers, limits.parallelism, limits.blocking) = (workers, workers, false);
     (limits.piece_size, limits.packet_size) = (Bytes::kib(4), Bytes::kib(64));
     limits
@@ -103,7 +104,8 @@ impl World {
 
     fn bench(&self) -> Bench<'_> {
         let Geometry { collective: layout, queue_size, .. } = self.facts.geometry;
-        Bench { topology: &self.facts.survey.topology, layout, queue_size, reproducible: self.reproducible }
+        let (topology, steps) = (&self.facts.survey.topology, self.facts.limits.steps);
+        Bench { topology, layout, queue_size, steps, reproducible: self.reproducible }
     }
 
     fn check(&self, cases: &[Case]) -> Result<u32, Flaw> {

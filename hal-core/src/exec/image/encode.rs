@@ -101,7 +101,9 @@ fn push_weights(words: &mut Vec<u64>, transfers: &[Transfer]) -> bool {
     let has_weights = transfers.iter().any(|transfer| !transfer.weights.is_empty());
     for Transfer { sources, targets, weights, .. } in transfers.iter().filter(|_| has_weights) {
         let divisor = std::iter::repeat(weights.iter().sum());
-        words.extend(weights.iter().copied().chain(divisor).take(sources.len() + targets.len()).map(u64::from));
+        words.extend(
+            weights.iter().copied().chain(divisor).take(sources.len() + targets.len()).map(u64::from),
+        );
     }
     has_weights
 }

@@ -41,6 +41,7 @@ pub struct JobRecord {
     pub signature: [u64; 3],
     pub input: u64,
     pub output: u64,
+    pub result: u64,
     pub scalar: u64,
     pub longest: u64,
     pub stride: u64,
@@ -66,7 +67,7 @@ pub struct JobRecord {
     pub element_shift: u16,
 }
 
-const _: () = assert!(size_of::<BatchRecord>() == 72 && size_of::<JobRecord>() == 152);
+const _: () = assert!(size_of::<BatchRecord>() == 72 && size_of::<JobRecord>() == 160);
 
 impl BatchRecord {
     /// All that does not depend on the launch.
@@ -101,14 +102,17 @@ impl JobRecord {
             Role::Receiver(peer) => (2, peer.0),
             Role::Alone => (3, 0),
         };
-        let (Scalar::Bits(scalar) | Scalar::At(Address(scalar))) = call.scalar;
+        // A put has no factor.
+        let (Scalar::Bits(scalar) | Scalar::At(Address(scalar))) = call.gate.map_or(call.scalar, Scalar::At);
         let flags = u8::from(matches!(call.scalar, Scalar::At(_)))
             | u8::from(call.patient) << 1
-            | u8::from(matches!(call.peers, PeerArguments::Counts(_))) << 2;
+            | u8::from(matches!(call.peers, PeerArguments::Counts(_))) << 2
+            | u8::from(call.gate.is_some()) << 3;
         Self {
             signature: call.signature.to_words(),
             input: call.input.0,
             output: call.output.0,
+            result: call.result.0 as u64,
             scalar,
             longest: call.parts.longest().0 as u64,
             stride: stride.0 as u64,

@@ -42,6 +42,9 @@ pub struct RawJob {
     signature: [u64; 3],
     input: Address,
     output: Address,
+    result: usize,
+    /// Null is none.
+    gate: Address,
     /// Without spans, the parts are even, and these are their stride and total.
     even: [usize; 2],
     spans: Slice<Span>,
@@ -111,6 +114,8 @@ impl RawJob {
             signature: call.signature.to_words(),
             input: call.input,
             output: call.output,
+            result: call.result.0,
+            gate: call.gate.unwrap_or_default(),
             even,
             spans: Slice::of(spans),
             peers: Slice::of(peers),
@@ -215,6 +220,8 @@ impl Workshop {
                 .ok_or_else(|| Error::unsupported("the plug-in is older than this call"))?,
             input: raw.input,
             output: raw.output,
+            result: Count(raw.result),
+            gate: Some(raw.gate).filter(|gate| gate.0 != 0),
             parts: match spans {
                 [] => Parts::Even { stride: Count(raw.even[0]), total: Count(raw.even[1]) },
                 spans => Parts::Listed(refill(&mut self.spare_spans, spans)),
