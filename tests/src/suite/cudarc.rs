@@ -1,6 +1,7 @@
 //! The safe calls on cudarc's slices and streams.
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use weftline::cuda::OnStream;
 use weftline::{Builder, ErrorKind, Operator};
 
@@ -9,7 +10,11 @@ use super::cuda::need_cuda;
 use crate::harness::{Outcome, Suite, tests};
 
 tests! {
-    Processes: [typed_calls_work_on_every_sort_of_stream],
+    Processes: [
+        typed_calls_work_on_every_sort_of_stream,
+        a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of,
+        capture_needs_a_promise_and_a_foreign_slice_is_refused,
+    ],
 }
 
 const COUNT: usize = 50_000;
@@ -49,5 +54,84 @@ fn typed_calls_work_on_every_sort_of_stream(suite: &Suite) -> Outcome {
         }
         let on_host = Builder::new().backend("host").connect_all(1).unwrap();
         assert_error(OnStream::new(&on_host[0], &home), ErrorKind::InvalidArgument, &["CPU", "device(0)"]);
+    })
+}
+
+/// cudarc frees a slice on the stream that allocated it. So while rank 0's call waits for rank 1, that stream
+/// must be busy too.
+fn a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of(suite: &Suite) -> Outcome {
+    need_cuda(suite)?;
+    suite.in_processes(2, || {
+        let [context, twin, untracked] = [(); 3].map(|()| CudaContext::new(0).unwrap());
+        // SAFETY: the one slice of this value is used only by a call, and then on its own stream.
+        unsafe { untracked.disable_event_tracking() };
+        let communicator = suite.setup(2).builder().device(0).connect_from_env().unwrap();
+        let side = Builder::new().backend("host").connect_from_env().unwrap();
+        let new = |context: &std::sync::Arc<CudaContext>| context.new_stream().unwrap();
+        for (case, home, stream) in [
+            ("of another value for the context", new(&twin), CudaContext::new(0).unwrap().default_stream()),
+            ("with no events", new(&untracked), new(&untracked)),
+            ("whose event a later reader can replace", new(&context), new(&context)),
+        ] {
+            let (input, mut sum) =
+                (home.clone_htod(&values(1)).unwrap(), stream.alloc_zeros(2 * COUNT).unwrap());
+            home.synchronize().unwrap();
+            let calls = OnStream::new(&communicator, &stream).unwrap();
+            let is_first = communicator.rank().0 == 0;
+            if !is_first {
+                side.barrier().unwrap();
+            }
+            calls.all_reduce(&input, &mut sum, Operator::Sum).unwrap();
+            if is_first {
+                // SAFETY: the stream is live.
+                let state = unsafe { sys::cuStreamQuery(home.cu_stream()) };
+                side.barrier().unwrap();
+                assert_eq!(state, CUresult::CUDA_ERROR_NOT_READY, "a slice {case} could have been freed");
+            }
+            drop(input);
+            calls.completion().unwrap().wait().unwrap();
+            assert!(stream.clone_dtoh(&sum).unwrap() == values(2));
+        }
+    })
+}
+
+fn capture_needs_a_promise_and_a_foreign_slice_is_refused(suite: &Suite) -> Outcome {
+    need_cuda(suite)?;
+    suite.in_processes(1, || {
+        let context = CudaContext::new(0).unwrap();
+        // SAFETY: the slices are used on one stream. A capture cannot wait for cudarc's events.
+        unsafe { context.disable_event_tracking() };
+        let communicator = suite.setup(1).builder().device(0).connect_from_env().unwrap();
+        let stream = context.new_stream().unwrap();
+        let calls = OnStream::new(&communicator, &stream).unwrap();
+        let (input, mut sum) =
+            (stream.clone_htod(&values(1)).unwrap(), stream.alloc_zeros(2 * COUNT).unwrap());
+
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+        let refusal = calls.all_reduce(&input, &mut sum, Operator::Sum);
+        assert_error(refusal, ErrorKind::InvalidArgument, &["allowing_capture"]);
+        // SAFETY: the slices outlive the graph's one launch, during which nothing else uses them.
+        unsafe { calls.allowing_capture() }.all_reduce(&input, &mut sum, Operator::Sum).unwrap();
+        let graph =
+            stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+        graph.unwrap().unwrap().launch().unwrap();
+        calls.completion().unwrap().wait().unwrap();
+        assert!(stream.clone_dtoh(&sum).unwrap() == values(1));
+
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the call only writes the handle of a new context, which cudarc then owns.
+        let foreign = unsafe {
+            let library = libloading::Library::new("libcuda.so.1").unwrap();
+            let create = library
+                .get::<unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> CUresult>(b"cuCtxCreate_v2");
+            create.unwrap()(&mut handle, 0, context.cu_device()).result().unwrap();
+            CudaContext::from_raw_context(0, context.cu_device(), handle).unwrap()
+        };
+        let mut slice = foreign.default_stream().alloc_zeros::<i32>(1).unwrap();
+        assert_error(
+            calls.all_reduce_in_place(&mut slice, Operator::Sum),
+            ErrorKind::InvalidArgument,
+            &["another context"],
+        );
     })
 }

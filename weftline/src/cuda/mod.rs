@@ -14,45 +14,60 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod loan;
+
 pub use cudarc;
 use cudarc::driver::sys::CUstreamCaptureStatus;
-use cudarc::driver::{
-    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop,
-};
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError};
 use weftline_collectives::{Buffers, Communicator, Completion, Group, Operation, Reduction};
 use weftline_hal_core::{Address, Backend, Element, Error, ErrorKind, Rank, Result, Stream};
 use weftline_hal_cuda::CudaBackend;
 
+use self::loan::Loan;
+
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        /// Whether a mutable borrow of it excludes every other use of its allocation.
+        const IS_WHOLE: bool = false;
+    }
 }
 
 /// Device memory that cudarc keeps track of: a `CudaSlice`, or a view of one.
 pub trait Tracked: sealed::Sealed {}
 
-impl<T> sealed::Sealed for CudaSlice<T> {}
+impl<T> sealed::Sealed for CudaSlice<T> {
+    const IS_WHOLE: bool = true;
+}
 impl<T> sealed::Sealed for CudaView<'_, T> {}
 impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 impl<S: sealed::Sealed> Tracked for S {}
 
 /// A communicator's calls, queued on a stream.
 ///
-/// They return before they have run, and borrow their buffers only until then. That is sound for the same
-/// reason as cudarc's own kernel launches: each buffer's later uses, and its release, wait for the call.
-/// A failure shows in [`Self::completion`] and in every later call.
+/// They return before they have run, and borrow their buffers only until then: each buffer's later uses,
+/// and its release, wait for the call. A failure shows in [`Self::completion`] and in every later call.
+///
+/// cudarc frees a slice on the stream that allocated it. If that is another stream, it is made to wait for
+/// the call. The exception is a whole `CudaSlice` that the call writes, from a stream made by `new_stream`
+/// with event tracking on. So work on such a stream can overlap an all-reduce in place.
+///
+/// A buffer of another GPU or context is an error. So is a stream that is capturing a graph, unless you
+/// [allow that](Self::allowing_capture).
 #[derive(Clone, Copy, Debug)]
 pub struct OnStream<'a> {
     communicator: &'a Communicator,
     stream: &'a CudaStream,
+    allows_capture: bool,
 }
-
-/// A buffer's place, and what tells cudarc, on being dropped, that a call has been queued on it.
-struct Lent<'a>((Address, usize), #[expect(dead_code)] SyncOnDrop<'a>);
 
 const NOTHING: (Address, usize) = (Address(0), 0);
 
 fn driver_error(cause: DriverError) -> Error {
     Error::new(ErrorKind::System, cause.to_string()).with_code(cause.0 as i64)
+}
+
+fn is_capturing(stream: &CudaStream) -> Result<bool> {
+    Ok(stream.capture_status().map_err(driver_error)? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 /// Declares calls that take an input, an output, and then the operation's other arguments.
@@ -65,8 +80,8 @@ macro_rules! with_two_buffers {
             output: &mut (impl DevicePtrMut<T> + Tracked),
             $($argument: $kind),*
         ) -> Result<()> {
-            let (input, output) = (self.lend(input), self.lend_mut(output));
-            self.queue::<T>(input.0, output.0, |buffers| Operation::$name(buffers, $($argument),*))
+            let (input, output) = (self.lend(input)?, self.lend_mut(output)?);
+            self.queue::<T>(input.place, output.place, |buffers| Operation::$name(buffers, $($argument),*))
         }
     )*};
 }
@@ -84,7 +99,23 @@ impl<'a> OnStream<'a> {
             return Err(Error::invalid(message)
                 .with_hint(format!("connect with `.backend(\"cuda\").device({})`", context.ordinal())));
         }
-        Ok(Self { communicator, stream })
+        Ok(Self { communicator, stream, allows_capture: false })
+    }
+
+    /// Lets the calls be captured into a graph, which can run long after their borrows have ended.
+    ///
+    /// # Safety
+    /// Each buffer of a captured call must stay allocated until the graph's last launch has ended. While a
+    /// launch runs, nothing else may write the call's inputs or touch its outputs.
+    ///
+    /// ```compile_fail,E0133
+    /// fn capture(calls: weftline::cuda::OnStream<'_>) {
+    ///     let _ = calls.allowing_capture();
+    /// }
+    /// ```
+    #[must_use]
+    pub unsafe fn allowing_capture(self) -> Self {
+        Self { allows_capture: true, ..self }
     }
 
     with_two_buffers! {
@@ -106,8 +137,8 @@ impl<'a> OnStream<'a> {
         data: &mut (impl DevicePtrMut<T> + Tracked),
         reduction: impl Into<Reduction>,
     ) -> Result<()> {
-        let data = self.lend_mut(data);
-        self.queue::<T>(data.0, data.0, |buffers| Operation::all_reduce(buffers, reduction))
+        let data = self.lend_mut(data)?;
+        self.queue::<T>(data.place, data.place, |buffers| Operation::all_reduce(buffers, reduction))
     }
 
     /// Queues [`Operation::broadcast`] in place.
@@ -116,8 +147,8 @@ impl<'a> OnStream<'a> {
         data: &mut (impl DevicePtrMut<T> + Tracked),
         root: impl Into<Rank>,
     ) -> Result<()> {
-        let data = self.lend_mut(data);
-        self.queue::<T>(data.0, data.0, |buffers| Operation::broadcast(buffers, root))
+        let data = self.lend_mut(data)?;
+        self.queue::<T>(data.place, data.place, |buffers| Operation::broadcast(buffers, root))
     }
 
     /// Queues [`Operation::barrier`].
@@ -131,8 +162,8 @@ impl<'a> OnStream<'a> {
         data: &(impl DevicePtr<T> + Tracked),
         peer: impl Into<Rank>,
     ) -> Result<()> {
-        let data = self.lend(data);
-        self.queue::<T>(data.0, NOTHING, |buffers| Operation::send(buffers, peer))
+        let data = self.lend(data)?;
+        self.queue::<T>(data.place, NOTHING, |buffers| Operation::send(buffers, peer))
     }
 
     /// Queues [`Operation::receive`].
@@ -141,8 +172,8 @@ impl<'a> OnStream<'a> {
         data: &mut (impl DevicePtrMut<T> + Tracked),
         peer: impl Into<Rank>,
     ) -> Result<()> {
-        let data = self.lend_mut(data);
-        self.queue::<T>(NOTHING, data.0, |buffers| Operation::receive(buffers, peer))
+        let data = self.lend_mut(data)?;
+        self.queue::<T>(NOTHING, data.place, |buffers| Operation::receive(buffers, peer))
     }
 
     /// Queues a send and a receive as a [`Group`], so that ranks in a ring cannot deadlock.
@@ -153,10 +184,10 @@ impl<'a> OnStream<'a> {
         incoming: &mut (impl DevicePtrMut<T> + Tracked),
         from: impl Into<Rank>,
     ) -> Result<()> {
-        let (outgoing, incoming, mut group) = (self.lend(outgoing), self.lend_mut(incoming), Group::new());
+        let (outgoing, incoming, mut group) = (self.lend(outgoing)?, self.lend_mut(incoming)?, Group::new());
         // SAFETY: as in `queue`.
         unsafe {
-            let buffers = || Buffers::raw(T::TYPE, outgoing.0, incoming.0);
+            let buffers = || Buffers::raw(T::TYPE, outgoing.place, incoming.place);
             group.add_on(self.communicator, Operation::send(buffers(), to), self.handle());
             group.add_on(self.communicator, Operation::receive(buffers(), from), self.handle()).enqueue()
         }
@@ -164,9 +195,7 @@ impl<'a> OnStream<'a> {
 
     /// The end of all that is now queued on the stream.
     pub fn completion(&self) -> Result<Completion> {
-        if self.stream.capture_status().map_err(driver_error)?
-            != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
-        {
+        if is_capturing(self.stream)? {
             return Err(Error::invalid("work that is being captured has no completion"));
         }
         // SAFETY: the stream is a live one of the communicator's device, and is not capturing.
@@ -177,17 +206,17 @@ impl<'a> OnStream<'a> {
         Stream(self.stream.cu_stream() as usize)
     }
 
-    fn lend<'b, T>(&'b self, data: &'b impl DevicePtr<T>) -> Lent<'b> {
-        let (address, guard) = data.device_ptr(self.stream);
-        Lent((Address(address), data.len()), guard)
+    fn lend<'b, T>(&'b self, data: &'b impl DevicePtr<T>) -> Result<Loan<'b>> {
+        let (home, len) = (data.stream().clone(), data.len());
+        Loan::new(self, home, len, false, || data.device_ptr(self.stream))
     }
 
-    fn lend_mut<'b, T>(&'b self, data: &'b mut impl DevicePtrMut<T>) -> Lent<'b> {
-        let (len, (address, guard)) = (data.len(), data.device_ptr_mut(self.stream));
-        Lent((Address(address), len), guard)
+    fn lend_mut<'b, T, D: DevicePtrMut<T> + Tracked>(&'b self, data: &'b mut D) -> Result<Loan<'b>> {
+        let (home, len) = (data.stream().clone(), data.len());
+        Loan::new(self, home, len, D::IS_WHOLE, || data.device_ptr_mut(self.stream))
     }
 
-    /// Each side is nothing, or of a [`Lent`] that outlives this call.
+    /// Each side is nothing, or of a [`Loan`] that outlives this call.
     fn queue<'b, T: Element>(
         &self,
         input: (Address, usize),
@@ -195,7 +224,8 @@ impl<'a> OnStream<'a> {
         operation: impl FnOnce(Buffers<'b>) -> Operation<'b>,
     ) -> Result<()> {
         // SAFETY: the stream is a live one of the communicator's device. It already waits for the buffers'
-        // earlier uses, and their later ones will wait for it.
+        // earlier uses, and their later ones and their release will wait for it. In a graph, the caller
+        // of `allowing_capture` has promised that.
         unsafe { self.communicator.enqueue(operation(Buffers::raw(T::TYPE, input, output)), self.handle()) }
     }
 }
