@@ -49,7 +49,23 @@ pub trait Backend: Send + Sync {
 }
 
 /// An open device. No method changes the calling thread's current context or affinity.
-pub trait Device: Send + Sync {
+///
+/// # Safety
+/// Each method must always return the same part, and the parts must belong together: the executor runs
+/// plans on the addresses that the memory gives. The executor, and the sessions, streams and marks that it
+/// makes, must do what their documentation says, since buffers are released once they report work as ended.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Device for Wild {
+/// #     fn info(&self) -> &DeviceInfo { unimplemented!() }
+/// #     fn memory(&self) -> &dyn Memory { unimplemented!() }
+/// #     fn links(&self) -> &dyn links::Links { unimplemented!() }
+/// #     fn executor(&self) -> &dyn exec::Executor { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Device: Send + Sync {
     /// Which device this is.
     fn info(&self) -> &DeviceInfo;
 

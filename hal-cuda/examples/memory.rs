@@ -35,7 +35,8 @@ fn main() -> Result<()> {
     // A GPU of this process can be let in at the same addresses.
     cache.grants()?.grant(last.info(), Access::Read)?;
     // Another process would be sent the handles, their descriptors by SCM_RIGHTS, and would do the same as this.
-    let view = last.memory().attach(memory.share(seam, Bytes(8))?)?;
+    // SAFETY: no Rust reference covers device memory.
+    let view = last.memory().attach(unsafe { memory.share(seam, Bytes(8)) }?)?;
     for address in [seam, view.address()] {
         let mut text = [0; 8];
         // SAFETY: the last GPU may read 8 bytes at either address.

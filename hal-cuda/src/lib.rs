@@ -86,7 +86,8 @@ impl CudaDevice {
     }
 }
 
-impl Device for CudaDevice {
+// SAFETY: all parts are made once, for one GPU's context.
+unsafe impl Device for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }

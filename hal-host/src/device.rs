@@ -35,7 +35,8 @@ impl Backend for HostBackend {
 
 struct HostDevice(DeviceInfo);
 
-impl Device for HostDevice {
+// SAFETY: the memory is the host's, on which the executor runs plans with the calling thread.
+unsafe impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
         &self.0
     }

@@ -70,7 +70,8 @@ struct Parts {
     executor: executor::ZeExecutor,
 }
 
-impl Device for Parts {
+// SAFETY: all parts are made once, for one device in one context.
+unsafe impl Device for Parts {
     fn info(&self) -> &DeviceInfo {
         &self.executor.0.info
     }

@@ -50,11 +50,13 @@ impl<'a> Exports<'a> {
         if Placement::of(self.topology, hub.rank) == Placement::Host && origin()? != Origin::SharedHost {
             return Err(Absent::because("the devices share only host memory"));
         }
-        let over_fabric = || memory.fabric()?.share(start, size);
+        // SAFETY: the buffer is registered, and its handles go only to peers, which write it only as calls ask.
+        let over_fabric = || unsafe { memory.fabric()?.share(start, size) };
         if is_remote {
             return over_fabric();
         }
-        memory.share(start, size).or_else(|reason| {
+        // SAFETY: as above.
+        unsafe { memory.share(start, size) }.or_else(|reason| {
             // Allocators on such machines may ask for fabric handles alone.
             let has_fabric = matches!(origin(), Ok(Origin::Virtual { fabric: true, .. }));
             if has_fabric && !disabled.contains(Features::FABRIC) { over_fabric() } else { Err(reason) }

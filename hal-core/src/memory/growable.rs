@@ -55,7 +55,9 @@ impl<'a> Growable<'a> {
     }
 }
 
-impl Mapping for Growable<'_> {
+// SAFETY: the mappings lie side by side from the reservation's start, and only `grow` and `shrink` change
+// them.
+unsafe impl Mapping for Growable<'_> {
     fn address(&self) -> Address {
         self.mapped.address
     }

@@ -21,7 +21,31 @@ pub use vmm::{Allocation, Fabric, Reservation, Vmm};
 use crate::{Absent, Address, Bytes, Capability, DeviceInfo, Result};
 
 /// A device's memory.
-pub trait Memory: Send + Sync {
+///
+/// # Safety
+/// Weftline dereferences what these methods return, and hands it to the device. So each method, and each
+/// method of the capabilities that they return, must do what its documentation says. In particular:
+///
+/// - New memory has at least the size asked for, overlaps no other, and can be read and written. It is
+///   aligned for every element type.
+/// - An attached mapping covers the whole buffer that was shared.
+/// - [`Self::is_host_memory`] never changes, and is true only if the host can dereference every mapping.
+/// - `write`, `read` and `zero` no longer touch their arguments once they have returned.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Memory for Wild {
+/// #     fn allocate(&self, _: Bytes) -> Result<Box<dyn Mapping>> { unimplemented!() }
+/// #     unsafe fn share(&self, _: Address, _: Bytes) -> Capability<Shared> { unimplemented!() }
+/// #     fn staging(&self, _: Bytes) -> Result<Box<dyn Staging>> { unimplemented!() }
+/// #     fn check(&self, _: Address, _: Bytes) -> Result<()> { unimplemented!() }
+/// #     unsafe fn write(&self, _: Address, _: &[u8]) -> Result<()> { unimplemented!() }
+/// #     unsafe fn read(&self, _: Address, _: &mut [u8]) -> Result<()> { unimplemented!() }
+/// #     unsafe fn zero(&self, _: Address, _: Bytes) -> Result<()> { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Memory: Send + Sync {
     /// Whether the host can dereference this device's addresses.
     fn is_host_memory(&self) -> bool {
         false
@@ -62,7 +86,18 @@ pub trait Memory: Send + Sync {
     }
 
     /// Exports the memory behind a caller's buffer, whoever allocated it, or says why it cannot.
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared>;
+    ///
+    /// # Safety
+    /// Whoever holds the handles can write all of the buffer's allocations. The caller must see to it that
+    /// nobody does so where a Rust reference covers them, and that they stay allocated during this call.
+    ///
+    /// ```compile_fail,E0133
+    /// # use weftline_hal_core::{memory::*, *};
+    /// fn expose(memory: &dyn Memory, data: &[u8]) -> Capability<Shared> {
+    ///     memory.share(Address::of(data.as_ptr()), Bytes(data.len()))
+    /// }
+    /// ```
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared>;
 
     /// Maps a buffer that a peer [shared](Self::share), for reading and writing. The mapping's
     /// address is that of the buffer's first byte.
@@ -109,7 +144,22 @@ pub trait Rdma: Send + Sync {
 }
 
 /// Memory at an address.
-pub trait Mapping: Send + Sync {
+///
+/// # Safety
+/// The [`size`](Self::size) bytes at [`address`](Self::address) must stay mapped, with the access that was
+/// last set, until the value is dropped. Neither number may change, except by a call that borrows the
+/// value mutably and says so. The value itself must hold no Rust reference to the bytes.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Mapping for Wild {
+/// #     fn address(&self) -> Address { unimplemented!() }
+/// #     fn size(&self) -> Bytes { unimplemented!() }
+/// #     fn set_access(&mut self, _: Access) -> Result<()> { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Mapping: Send + Sync {
     /// The first address.
     fn address(&self) -> Address;
 
@@ -194,7 +244,20 @@ pub struct Shared {
 }
 
 /// Host memory that a device can reach.
-pub trait Staging: Send + Sync {
+///
+/// # Safety
+/// Both methods must always give the same first byte of the same memory, which host and device can read
+/// and write until the value is dropped. The value itself must hold no Rust reference to that memory.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Staging for Wild {
+/// #     fn host(&self) -> std::ptr::NonNull<u8> { unimplemented!() }
+/// #     fn device(&self) -> Address { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Staging: Send + Sync {
     /// The first byte as the host sees it, aligned to a page.
     fn host(&self) -> NonNull<u8>;
 

@@ -46,7 +46,19 @@ pub trait Team: Send + Sync {
 }
 
 /// A rank's memory bound to a multicast object. Dropping it unmaps and unbinds.
-pub trait MulticastBinding: Send + Sync {
+///
+/// # Safety
+/// The address must not change. Until the value is dropped, the backend's executor must be able to use it
+/// at every offset of the multicast object.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl MulticastBinding for Wild {
+/// #     fn address(&self) -> Address { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait MulticastBinding: Send + Sync {
     /// The multicast address of offset 0. Only the backend's own executor can use it.
     fn address(&self) -> Address;
 }

@@ -6,7 +6,24 @@ use super::{Access, Grants, Handle, Mapping, Shared};
 use crate::{Address, Bytes, Capability, DeviceInfo, Error, Result};
 
 /// A device's virtual memory management.
-pub trait Vmm: Send + Sync {
+///
+/// # Safety
+/// A reservation and a new allocation must have at least the size asked for, and an imported allocation
+/// that of its handle. A new allocation shares no byte with another. The mappings of [`Self::attach`] and
+/// [`Self::map`] cover all that was passed.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Vmm for Wild {
+/// #     fn granularity(&self) -> Bytes { unimplemented!() }
+/// #     fn reserve(&self, _: Bytes) -> Result<Box<dyn Reservation>> { unimplemented!() }
+/// #     fn create(&self, _: Bytes) -> Result<Box<dyn Allocation>> { unimplemented!() }
+/// #     fn import(&self, _: Handle) -> Result<Box<dyn Allocation>> { unimplemented!() }
+/// #     fn descriptors(&self) -> Capability { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Vmm: Send + Sync {
     /// The unit of sizes and offsets. [`Self::reserve`] and [`Self::create`] round up to it.
     fn granularity(&self) -> Bytes;
 
@@ -57,7 +74,21 @@ pub trait Vmm: Send + Sync {
 }
 
 /// A range of addresses.
-pub trait Reservation: Send + Sync {
+///
+/// # Safety
+/// The range must not change, and must serve nothing else while the reservation or a mapping in it lives.
+/// A mapping from [`Self::map`] starts at exactly that offset, and has the allocation's size.
+///
+/// ```compile_fail,E0200
+/// # use weftline_hal_core::{memory::*, *};
+/// struct Wild;
+/// impl Reservation for Wild {
+/// #     fn address(&self) -> Address { unimplemented!() }
+/// #     fn size(&self) -> Bytes { unimplemented!() }
+/// #     fn map(&self, _: Bytes, _: &dyn Allocation) -> Result<Box<dyn Mapping>> { unimplemented!() }
+/// }
+/// ```
+pub unsafe trait Reservation: Send + Sync {
     /// The first address.
     fn address(&self) -> Address;
 
@@ -85,7 +116,8 @@ pub(super) struct Joined {
     pub mappings: Vec<Box<dyn Mapping>>,
 }
 
-impl Mapping for Joined {
+// SAFETY: it owns mappings that lie side by side and cover the range.
+unsafe impl Mapping for Joined {
     fn address(&self) -> Address {
         self.address
     }
@@ -119,5 +151,8 @@ pub trait Fabric: Send + Sync {
     fn export(&self, allocation: &dyn Allocation) -> Result<Handle>;
 
     /// Like [`Memory::share`](super::Memory::share), with such handles.
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared>;
+    ///
+    /// # Safety
+    /// As for that.
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared>;
 }

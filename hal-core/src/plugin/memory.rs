@@ -71,7 +71,14 @@ pub fn lend(allocation: &dyn Allocation) -> Result<Returned<dyn Allocation>> {
         .ok_or_else(foreign)
 }
 
-proxied!(dyn Mapping, dyn Reservation, dyn Allocation, dyn Team, dyn MulticastBinding);
+proxied!(dyn Allocation, dyn Team);
+
+/// A mapping or a reservation. Its range is asked for once, while a failure can still be reported.
+struct RemoteRange<T: ?Sized> {
+    address: Address,
+    size: Bytes,
+    remote: Remote<T>,
+}
 
 interface! {
     MappingTable: dyn Mapping as this {
@@ -83,28 +90,35 @@ interface! {
     }
 }
 
-impl Mapping for Proxy<dyn Mapping> {
+impl Proxied for dyn Mapping {
+    fn proxy(remote: Remote<Self>) -> Result<Box<Self>> {
+        Ok(Box::new(RemoteRange { address: remote.address()?, size: remote.size()?, remote }))
+    }
+}
+
+// SAFETY: the range is that of the plug-in's own `Mapping`, which this value keeps alive.
+unsafe impl Mapping for RemoteRange<dyn Mapping> {
     fn address(&self) -> Address {
-        or(self.0.address(), Address(0))
+        self.address
     }
 
     fn size(&self) -> Bytes {
-        or(self.0.size(), Bytes(0))
+        self.size
     }
 
     fn set_access(&mut self, access: Access) -> Result<()> {
-        self.0.set_access(Json(access))
+        self.remote.set_access(Json(access))
     }
 
     fn grants(&mut self) -> Capability<&mut dyn Grants> {
-        self.0.grants()?;
+        self.remote.grants()?;
         Ok(self)
     }
 }
 
-impl Grants for Proxy<dyn Mapping> {
+impl Grants for RemoteRange<dyn Mapping> {
     fn grant(&mut self, device: &DeviceInfo, access: Access) -> Result<()> {
-        self.0.grant(Json(device.clone()), Json(access))
+        self.remote.grant(Json(device.clone()), Json(access))
     }
 }
 
@@ -116,17 +130,24 @@ interface! {
     }
 }
 
-impl Reservation for Proxy<dyn Reservation> {
+impl Proxied for dyn Reservation {
+    fn proxy(remote: Remote<Self>) -> Result<Box<Self>> {
+        Ok(Box::new(RemoteRange { address: remote.address()?, size: remote.size()?, remote }))
+    }
+}
+
+// SAFETY: the range is that of the plug-in's own `Reservation`, which this value keeps alive.
+unsafe impl Reservation for RemoteRange<dyn Reservation> {
     fn address(&self) -> Address {
-        or(self.0.address(), Address(0))
+        self.address
     }
 
     fn size(&self) -> Bytes {
-        or(self.0.size(), Bytes(0))
+        self.size
     }
 
     fn map(&self, offset: Bytes, allocation: &dyn Allocation) -> Result<Box<dyn Mapping>> {
-        self.0.map(offset, lend(allocation)?)
+        self.remote.map(offset, lend(allocation)?)
     }
 }
 
@@ -175,9 +196,21 @@ interface! {
     }
 }
 
-impl MulticastBinding for Proxy<dyn MulticastBinding> {
+struct RemoteBinding {
+    address: Address,
+    _owner: Remote<dyn MulticastBinding>,
+}
+
+impl Proxied for dyn MulticastBinding {
+    fn proxy(remote: Remote<Self>) -> Result<Box<Self>> {
+        Ok(Box::new(RemoteBinding { address: remote.address()?, _owner: remote }))
+    }
+}
+
+// SAFETY: the address is that of the plug-in's own binding, which this value keeps alive.
+unsafe impl MulticastBinding for RemoteBinding {
     fn address(&self) -> Address {
-        or(self.0.address(), Address(0))
+        self.address
     }
 }
 
@@ -204,7 +237,8 @@ impl Proxied for dyn Staging {
     }
 }
 
-impl Staging for RemoteStaging {
+// SAFETY: the addresses are those of the plug-in's own `Staging`, which this value keeps alive.
+unsafe impl Staging for RemoteStaging {
     fn host(&self) -> NonNull<u8> {
         // SAFETY: it was checked above.
         unsafe { NonNull::new_unchecked(self.host.pointer()) }

@@ -91,7 +91,7 @@ impl Fabric for CudaFabric {
         CudaAllocation::of(allocation)?.export_as(sys::HANDLE_FABRIC)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         Ok(foreign::share(self.context, address, size, sys::HANDLE_FABRIC)?)
     }
 }

@@ -10,7 +10,8 @@ pub struct FixedMapping<T> {
     pub owner: T,
 }
 
-impl<T: Send + Sync> Mapping for FixedMapping<T> {
+// SAFETY: whoever makes one in this crate gives it the owner of exactly that range.
+unsafe impl<T: Send + Sync> Mapping for FixedMapping<T> {
     fn address(&self) -> Address {
         self.address
     }

@@ -71,7 +71,8 @@ impl CudaMemory {
     }
 }
 
-impl Memory for CudaMemory {
+// SAFETY: the driver allocates and maps the sizes asked for, and each copy waits for its stream.
+unsafe impl Memory for CudaMemory {
     fn allocate(&self, size: Bytes) -> Result<Box<dyn Mapping>> {
         legacy::allocate(self.context, size)
     }
@@ -100,7 +101,7 @@ impl Memory for CudaMemory {
         foreign::classify(self.context, address, size)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         Ok(foreign::share(self.context, address, size, sys::HANDLE_DESCRIPTOR)?)
     }
 

@@ -142,7 +142,8 @@ struct CudaBinding {
     _bound: Bound,
 }
 
-impl MulticastBinding for CudaBinding {
+// SAFETY: it owns the mapping of the whole object, and this rank's binding to it.
+unsafe impl MulticastBinding for CudaBinding {
     fn address(&self) -> Address {
         self.mapping.address()
     }

@@ -99,7 +99,8 @@ fn pin(context: &Context, size: usize) -> Result<Block> {
     Ok(Block { host: Address::of(host), device: Address(device), size })
 }
 
-impl Staging for Pinned {
+// SAFETY: both addresses are the driver's for one pinned allocation, which this value owns.
+unsafe impl Staging for Pinned {
     fn host(&self) -> NonNull<u8> {
         // SAFETY: a mapping's address is never null.
         unsafe { NonNull::new_unchecked(self.block.host.pointer()) }

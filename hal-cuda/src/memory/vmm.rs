@@ -38,7 +38,8 @@ impl CudaVmm {
     }
 }
 
-impl Vmm for CudaVmm {
+// SAFETY: sizes are rounded up, and the driver refuses to map more than an allocation has.
+unsafe impl Vmm for CudaVmm {
     fn granularity(&self) -> Bytes {
         self.granularity
     }
@@ -95,7 +96,8 @@ impl CudaReservation {
     }
 }
 
-impl Reservation for CudaReservation {
+// SAFETY: each mapping claims its own part of the range, and keeps the range reserved.
+unsafe impl Reservation for CudaReservation {
     fn address(&self) -> Address {
         self.addresses.start
     }
@@ -127,7 +129,8 @@ struct CudaMapping {
     addresses: Arc<Addresses>,
 }
 
-impl Mapping for CudaMapping {
+// SAFETY: the range is unmapped only when this value is dropped.
+unsafe impl Mapping for CudaMapping {
     fn address(&self) -> Address {
         self.start
     }

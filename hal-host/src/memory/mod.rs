@@ -17,7 +17,8 @@ use self::vmm::{HostAllocation, HostReservation};
 
 pub(crate) struct HostMemory;
 
-impl Memory for HostMemory {
+// SAFETY: each allocation is a new memory file of whole pages, mapped into this process.
+unsafe impl Memory for HostMemory {
     fn is_host_memory(&self) -> bool {
         true
     }
@@ -34,7 +35,7 @@ impl Memory for HostMemory {
         Ok(&multicast::SoftwareMulticast)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         vmm::share(address, size)
     }
 
@@ -88,7 +89,8 @@ impl Memory for HostMemory {
     }
 }
 
-impl Vmm for HostMemory {
+// SAFETY: sizes are rounded up, and an import checks its file's size and that it cannot shrink.
+unsafe impl Vmm for HostMemory {
     fn granularity(&self) -> Bytes {
         Bytes(rustix::param::page_size())
     }
@@ -113,7 +115,8 @@ impl Vmm for HostMemory {
 
 struct HostStaging(Box<dyn Mapping>);
 
-impl Staging for HostStaging {
+// SAFETY: it owns a writable mapping, and the host is the device.
+unsafe impl Staging for HostStaging {
     fn host(&self) -> NonNull<u8> {
         // SAFETY: a mapping's address is never null.
         unsafe { NonNull::new_unchecked(self.0.address().pointer()) }

@@ -83,7 +83,9 @@ impl Team for SoftwareTeam {
 /// Its address is that of a table of every member's memory.
 struct Views(Box<[Address]>);
 
-impl MulticastBinding for Views {
+// SAFETY: the table is on the heap and never changes. The executor follows its entries only in a session,
+// whose binding keeps the members' memory mapped.
+unsafe impl MulticastBinding for Views {
     fn address(&self) -> Address {
         Address::of(self.0.as_ptr())
     }

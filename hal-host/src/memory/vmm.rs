@@ -124,7 +124,8 @@ impl HostReservation {
     }
 }
 
-impl Reservation for HostReservation {
+// SAFETY: each mapping claims its own part of the range, and keeps the range reserved.
+unsafe impl Reservation for HostReservation {
     fn address(&self) -> Address {
         self.addresses.start
     }
@@ -164,7 +165,8 @@ struct HostMapping {
     _addresses: Arc<Addresses>,
 }
 
-impl Mapping for HostMapping {
+// SAFETY: the range is unmapped only when this value is dropped, and its file cannot shrink.
+unsafe impl Mapping for HostMapping {
     fn address(&self) -> Address {
         self.start
     }

@@ -30,7 +30,8 @@ impl ZeMemory {
     }
 }
 
-impl Memory for ZeMemory {
+// SAFETY: the driver allocates and maps the sizes asked for, and each copy is waited for.
+unsafe impl Memory for ZeMemory {
     fn allocate(&self, size: Bytes) -> Result<Box<dyn Mapping>> {
         plain::allocate(&self.gpu, size)
     }
@@ -39,7 +40,7 @@ impl Memory for ZeMemory {
         Ok(self.vmm.as_ref().map_err(Clone::clone)?)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         Ok(foreign::share(&self.gpu, address, size)?)
     }
 
@@ -121,7 +122,8 @@ struct Attached {
     mapping: Buried<Box<dyn Mapping>>,
 }
 
-impl Mapping for Attached {
+// SAFETY: it keeps the peer's allocation open, and the range lies inside that.
+unsafe impl Mapping for Attached {
     fn address(&self) -> Address {
         self.address
     }

@@ -40,7 +40,8 @@ impl Pinned {
     }
 }
 
-impl Staging for Pinned {
+// SAFETY: it owns a host allocation of the driver's, which has one address for host and device.
+unsafe impl Staging for Pinned {
     fn host(&self) -> NonNull<u8> {
         // SAFETY: a successful allocation is not at address 0.
         unsafe { NonNull::new_unchecked(self.address.pointer()) }

@@ -71,7 +71,8 @@ pub struct Plain {
     pub _owner: Keep,
 }
 
-impl Mapping for Plain {
+// SAFETY: the allocation is freed only when this value is dropped.
+unsafe impl Mapping for Plain {
     fn address(&self) -> Address {
         self.address
     }

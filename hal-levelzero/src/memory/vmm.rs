@@ -49,7 +49,8 @@ impl ZeVmm {
     }
 }
 
-impl Vmm for ZeVmm {
+// SAFETY: sizes are rounded up, and the driver refuses to map more than an allocation has.
+unsafe impl Vmm for ZeVmm {
     fn granularity(&self) -> Bytes {
         self.page
     }
@@ -121,7 +122,8 @@ struct ZeReservation {
     range: Arc<Range>,
 }
 
-impl Reservation for ZeReservation {
+// SAFETY: each mapping claims its own part of the range, and keeps the range reserved.
+unsafe impl Reservation for ZeReservation {
     fn address(&self) -> Address {
         self.range.start
     }
@@ -177,7 +179,8 @@ impl ZeMapping {
     }
 }
 
-impl Mapping for ZeMapping {
+// SAFETY: the range is unmapped only when this value is dropped.
+unsafe impl Mapping for ZeMapping {
     fn address(&self) -> Address {
         self.start
     }

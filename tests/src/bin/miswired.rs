@@ -37,7 +37,8 @@ impl Backend for Flaw {
 
 struct Miswired(Arc<dyn Device>, Flaw);
 
-impl Device for Miswired {
+// SAFETY: the parts are one real device's. The flaws change results, but reach no other memory.
+unsafe impl Device for Miswired {
     fn info(&self) -> &DeviceInfo {
         self.0.info()
     }
@@ -81,7 +82,8 @@ impl Executor for Miswired {
 
     unsafe fn attach(&self, binding: Binding) -> Result<Box<dyn Session>> {
         if self.1 == Flaw::LeakedHandle {
-            std::mem::forget(self.memory().share(binding.arenas[binding.me.index()], Bytes(1))?);
+            // SAFETY: the arena is live, and the handles are never used.
+            std::mem::forget(unsafe { self.memory().share(binding.arenas[binding.me.index()], Bytes(1)) }?);
         }
         // SAFETY: the caller's promise.
         unsafe { self.0.executor().attach(binding) }

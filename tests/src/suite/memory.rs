@@ -148,7 +148,8 @@ fn a_buffer_that_spans_two_allocations_can_be_shared(suite: &Suite) -> Outcome {
         mapping
     });
     let start = reservation.address() + Bytes(unit.0 - 8);
-    let view = memory.attach(memory.share(start, Bytes(16)).unwrap()).unwrap();
+    // SAFETY: the memory is this test's, and is reached only by its addresses.
+    let view = memory.attach(unsafe { memory.share(start, Bytes(16)) }.unwrap()).unwrap();
     for (offset, value) in [(Bytes(0), 3), (Bytes(8), 4)] {
         store(memory, start + offset, value);
         assert_eq!(load(memory, view.address() + offset), value);

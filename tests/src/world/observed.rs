@@ -106,7 +106,8 @@ fn executor(device: &Observed) -> &dyn Executor {
     device.real.executor()
 }
 
-impl Device for Observed {
+// SAFETY: each call is refused, or passed on to the one real device.
+unsafe impl Device for Observed {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -134,16 +135,17 @@ impl Links for Observed {
     }
 }
 
-impl Memory for Observed {
+// SAFETY: each call is refused, or passed on to the one real device.
+unsafe impl Memory for Observed {
     forward! { memory;
         fn is_host_memory() -> bool;
         fn fabric() -> Capability<&dyn Fabric>;
         fn classify(address: Address, size: Bytes) -> Result<Origin>;
-        fn share(address: Address, size: Bytes) -> Capability<Shared>;
         fn attach(shared: Shared) -> Result<Box<dyn Mapping>>;
         fn check(address: Address, size: Bytes) -> Result<()>;
     }
     forward! { memory;
+        unsafe fn share(address: Address, size: Bytes) -> Capability<Shared>;
         unsafe fn write(target: Address, data: &[u8]) -> Result<()>;
         unsafe fn read(source: Address, data: &mut [u8]) -> Result<()>;
         unsafe fn zero(target: Address, size: Bytes) -> Result<()>;
@@ -166,7 +168,8 @@ impl Memory for Observed {
     }
 }
 
-impl Vmm for Observed {
+// SAFETY: each call is refused, or passed on to the one real device.
+unsafe impl Vmm for Observed {
     forward! { Self::real_vmm;
         fn granularity() -> Bytes;
         fn reserve(size: Bytes) -> Result<Box<dyn Reservation>>;

@@ -47,7 +47,8 @@ struct Card {
     executor: executor::Engine,
 }
 
-impl Device for Card {
+// SAFETY: the memory is in this process, where the CPU executor can reach it.
+unsafe impl Device for Card {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }

@@ -70,7 +70,8 @@ impl Drop for View {
     }
 }
 
-impl Mapping for View {
+// SAFETY: the file is unmapped only when the view is dropped.
+unsafe impl Mapping for View {
     fn address(&self) -> Address {
         self.start + self.offset
     }
@@ -86,7 +87,8 @@ impl Mapping for View {
     }
 }
 
-impl Staging for View {
+// SAFETY: as for `Mapping`, and this device sees the host's addresses.
+unsafe impl Staging for View {
     fn host(&self) -> NonNull<u8> {
         NonNull::new(self.start.pointer()).expect("a mapping is never at null")
     }
@@ -96,7 +98,8 @@ impl Staging for View {
     }
 }
 
-impl Memory for Files {
+// SAFETY: each allocation is a new memory file of the size asked for, mapped into this process.
+unsafe impl Memory for Files {
     fn is_host_memory(&self) -> bool {
         true
     }
@@ -109,7 +112,7 @@ impl Memory for Files {
         Ok(Box::new(View::zeroed(size)?))
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         let allocations = allocations();
         let found = allocations
             .range(..=address)

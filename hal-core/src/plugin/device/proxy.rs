@@ -14,8 +14,9 @@ use crate::{Address, Bytes, Capability, DataType, Device, DeviceInfo, Handles, O
 
 pub struct RemoteDevice(pub Remote<dyn Device>, pub DeviceInfo);
 
+// SAFETY: every call goes to the plug-in's own `Device`, for which whoever loaded it has vouched.
 #[deny(clippy::missing_trait_methods)]
-impl Device for RemoteDevice {
+unsafe impl Device for RemoteDevice {
     fn info(&self) -> &DeviceInfo {
         &self.1
     }
@@ -44,8 +45,9 @@ impl Links for RemoteDevice {
     }
 }
 
+// SAFETY: every call goes to the plug-in's own `Memory`, for which whoever loaded it has vouched.
 #[deny(clippy::missing_trait_methods)]
-impl Memory for RemoteDevice {
+unsafe impl Memory for RemoteDevice {
     fn is_host_memory(&self) -> bool {
         or(self.0.is_host_memory(), false)
     }
@@ -78,7 +80,7 @@ impl Memory for RemoteDevice {
         Ok(self.0.classify(address, size)?.0)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         Ok(self.0.share(address, size)?)
     }
 
@@ -107,8 +109,9 @@ impl Memory for RemoteDevice {
     }
 }
 
+// SAFETY: every call goes to the plug-in's own `Vmm`, for which whoever loaded it has vouched.
 #[deny(clippy::missing_trait_methods)]
-impl Vmm for RemoteDevice {
+unsafe impl Vmm for RemoteDevice {
     fn granularity(&self) -> Bytes {
         or(self.0.vmm_granularity(), Bytes(1))
     }
@@ -152,7 +155,7 @@ impl Fabric for RemoteDevice {
         self.0.fabric_export(lend(allocation)?)
     }
 
-    fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
+    unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {
         Ok(self.0.fabric_share(address, size)?)
     }
 }

@@ -62,7 +62,8 @@ impl Team for Looped {
     }
 }
 
-impl MulticastBinding for Looped {
+// SAFETY: the looped kernel only takes offsets from this address, and never dereferences it.
+unsafe impl MulticastBinding for Looped {
     /// Nothing is mapped here, so a plain access by the kernel would fault.
     fn address(&self) -> Address {
         Address(1 << 52)
