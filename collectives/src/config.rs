@@ -38,9 +38,22 @@ impl Membership {
     }
 
     /// For ranks that meet at `address`, a `host:port` on which rank 0 listens. Only those who know
-    /// `token` get in.
+    /// `token` get in. An empty token stands for the user's own secret, in `~/.config/weftline/secret`.
     pub fn with_root(address: impl Into<String>, token: impl Into<String>, rank: Rank, size: usize) -> Self {
-        Self::new(Meeting::Root { address: address.into(), token: token.into() }, rank, size)
+        Self::new(
+            Meeting::Root { address: address.into(), token: token.into(), job: String::new() },
+            rank,
+            size,
+        )
+    }
+
+    /// Names the job, so that a root admits no rank of another job with the same secret. An id serves one
+    /// job anyway.
+    pub fn of_job(mut self, name: impl Into<String>) -> Self {
+        if let Meeting::Root { job, .. } = &mut self.meeting {
+            *job = name.into();
+        }
+        self
     }
 
     fn new(meeting: Meeting, rank: Rank, size: usize) -> Self {

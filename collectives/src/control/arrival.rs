@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::{Error, ErrorKind, Rank, Result, auth};
 
+use super::handover::{self, Handover};
 use super::interface::interface_address;
 use super::link::{Credentials, Link, MEETING_POINT};
 use super::meeting_point::{self, Hosted};
 use super::peer::Peer;
 use super::socket::{Place, Socket};
+use super::user_secret::UserSecret;
 use super::wire::{Arrival, Message};
 use super::{GRACE, JoinOptions, Meeting, after};
 
@@ -45,7 +47,10 @@ pub(super) struct Journey<'a> {
     options: &'a JoinOptions,
     /// The meeting point's address as the user gave it.
     target: String,
+    job: &'a str,
     secret: [u8; 32],
+    /// What `secret` is derived from, if there is neither an id nor a token.
+    user: Option<UserSecret>,
     interface: Option<IpAddr>,
     pub deadline: Instant,
     warn_at: Option<Instant>,
@@ -55,15 +60,19 @@ pub(super) struct Journey<'a> {
 
 impl<'a> Journey<'a> {
     pub fn new(options: &'a JoinOptions) -> Result<Self> {
-        let (target, secret) = match &options.meeting {
-            Meeting::Id(id) => (id.address().to_string(), id.secret()),
-            Meeting::Root { address, token } => {
-                (address.trim().into(), auth::derive(token.as_bytes(), b"root"))
+        let (target, job, secret, user) = match &options.meeting {
+            Meeting::Id(id) => (id.address().to_string(), "", id.secret(), None),
+            Meeting::Root { address, token, job } => {
+                let user = token.is_empty().then(UserSecret::get).transpose();
+                let user = user.map_err(|error| error.on_rank(options.rank))?;
+                let key = user.as_ref().map_or(token, |user| &user.digits);
+                let secret = auth::derive(key.as_bytes(), format!("root{job}").as_bytes());
+                (address.trim().into(), job.as_str(), secret, user)
             }
         };
         let interface = options.interface.as_deref().map(interface_address).transpose()?;
         let (deadline, warn_at) = (after(options.timeout), Some(after(QUIET)));
-        Ok(Self { options, target, secret, interface, deadline, warn_at, hosted: None })
+        Ok(Self { options, target, job, secret, user, interface, deadline, warn_at, hosted: None })
     }
 
     /// Reaches the meeting point, which rank 0 first opens if it is the root.
@@ -85,10 +94,7 @@ impl<'a> Journey<'a> {
             };
             if is_root && self.hosted.is_none() && !addresses.is_empty() {
                 match listen_with_retries(&addresses, is_name) {
-                    Ok(listener) => {
-                        let deadline = Some(self.deadline + GRACE);
-                        self.hosted = Some(meeting_point::open(listener, self.secret, deadline)?);
-                    }
+                    Ok(listener) => self.host(listener, port)?,
                     Err(cause) => return Err(self.explain_occupied(addresses[0], cause)),
                 }
             }
@@ -106,6 +112,18 @@ impl<'a> Journey<'a> {
                 limit = (limit * 2).min(8 * FIRST_ATTEMPT);
             }
         }
+    }
+
+    /// Opens the meeting. With no file to hold the secret, this host's ranks must get it from here.
+    fn host(&mut self, listener: Socket, port: u16) -> Result<()> {
+        let has_no_file = self.user.as_ref().is_some_and(|user| user.file.is_err());
+        let handover = has_no_file.then(|| Handover::offer(self.job, port, self.secret)).transpose();
+        let handover = handover.map_err(|cause| {
+            Error::system("offering a secret to this host's ranks", cause).with_hint("set WEFTLINE_TOKEN")
+        })?;
+        self.hosted =
+            Some(meeting_point::open(listener, self.secret, handover, Some(self.deadline + GRACE))?);
+        Ok(())
     }
 
     fn host_and_port(&self) -> Result<(String, u16)> {
@@ -152,7 +170,15 @@ impl<'a> Journey<'a> {
     }
 
     fn attempt(&mut self, address: SocketAddr, is_name: bool, limit: Duration) -> Result<Admission, Setback> {
-        let mut link = self.connect(address, limit).map_err(|cause| self.judge(cause))?;
+        let mut link = self.connect(address, limit);
+        if self.user.is_some()
+            && link.as_ref().is_err_and(|cause| cause.kind() == IoKind::PermissionDenied)
+            && let Some(secret) = handover::take(self.job, address.port(), self.deadline)
+        {
+            self.secret = secret;
+            link = self.connect(address, limit);
+        }
+        let mut link = link.map_err(|cause| self.judge(cause))?;
         let ip = self.interface.unwrap_or(link.socket.local_address()?.ip());
         let unknown = is_name && ip.is_loopback() && self.interface.is_none();
         let (listeners, peer, excuse) = match listen_as_rank((!unknown).then_some(ip)) {
@@ -211,7 +237,7 @@ impl<'a> Journey<'a> {
 
     fn judge(&self, cause: io::Error) -> Setback {
         let attempt = format!("joining the meeting at {}", self.target);
-        let error = |kind, hint| Error::new(kind, format!("{attempt}: {cause}")).with_hint(hint);
+        let error = |kind, hint: &str| Error::new(kind, format!("{attempt}: {cause}")).with_hint(hint);
         let by_id = matches!(self.options.meeting, Meeting::Id(_));
         Setback::Final(match (cause.kind(), cause.raw_os_error()) {
             (IoKind::Unsupported, None) => {
@@ -222,10 +248,13 @@ impl<'a> Journey<'a> {
                 ErrorKind::Network,
                 "an id serves one communicator, and the process that made it must still be running",
             ),
-            (IoKind::PermissionDenied, None) => error(
-                ErrorKind::Mismatch,
-                "give every rank the same WEFTLINE_TOKEN, and each job its own port",
-            ),
+            (IoKind::PermissionDenied, None) => match &self.user {
+                Some(user) => error(ErrorKind::Mismatch, &user.remedy()),
+                None => error(
+                    ErrorKind::Mismatch,
+                    "give every rank the same WEFTLINE_TOKEN, and each job its own port",
+                ),
+            },
             _ if super::is_exhaustion(&cause) => Error::system(&attempt, cause),
             _ => return Setback::Passing(cause),
         })

@@ -1,5 +1,7 @@
 //! Accepts connections, so that strangers can use up neither descriptors nor time.
 
+use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -24,11 +26,20 @@ pub(super) struct Door {
     /// Given up when descriptors run out, so that a member can still be told so.
     spare: Option<OwnedFd>,
     paused_until: Option<Instant>,
+    /// The last host that was turned away for having another secret.
+    pub refused: Option<IpAddr>,
 }
 
 impl Door {
     pub fn new(listeners: Vec<Socket>, credentials: Credentials) -> Self {
-        Self { listeners, credentials, strangers: Vec::new(), spare: spare(), paused_until: None }
+        Self {
+            listeners,
+            credentials,
+            strangers: Vec::new(),
+            spare: spare(),
+            paused_until: None,
+            refused: None,
+        }
     }
 
     /// Stops listening, and turns away whoever is not yet proven.
@@ -59,6 +70,9 @@ impl Door {
         self.strangers.retain(|link| {
             if let Some(cause) = &link.ended {
                 tracing::debug!("turned a connection away: {cause}");
+                if cause.kind() == ErrorKind::PermissionDenied {
+                    self.refused = link.socket.peer_ip().or(self.refused);
+                }
             }
             link.ended.is_none() && link.opened.elapsed() < PATIENCE
         });

@@ -59,7 +59,7 @@ impl UniqueId {
         let failed = |cause| Error::system(format_args!("listening for ranks on {ip}"), cause);
         let listener = Socket::listen(Place::Tcp((ip.to_canonical(), 0).into())).map_err(failed)?;
         let id = Self::encode(listener.local_address().map_err(failed)?, auth::random()?);
-        let meeting = meeting_point::open(listener, id.secret(), None)?;
+        let meeting = meeting_point::open(listener, id.secret(), None, None)?;
         let pid = std::process::id();
         let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
         hosted.retain(|(owner, _, meeting)| *owner != pid || !meeting.is_finished());

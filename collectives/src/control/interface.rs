@@ -33,6 +33,11 @@ pub(super) fn best_address() -> Result<IpAddr> {
     Ok(best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip()))
 }
 
+/// Whether `ip` is one of this host's addresses.
+pub(super) fn is_own(ip: IpAddr) -> bool {
+    ip.is_loopback() || usable().is_ok_and(|all| all.iter().any(|interface| interface.ip() == ip))
+}
+
 fn usable() -> Result<Vec<Interface>> {
     let mut all = if_addrs::get_if_addrs().map_err(|cause| Error::system("listing interfaces", cause))?;
     // A link-local IPv6 address needs a scope, which means nothing on another host.

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use weftline_hal_core::{Error, ErrorKind, Rank, Result, auth};
 
 use super::door::Door;
+use super::handover::Handover;
+use super::interface::is_own;
 use super::link::{Credentials, Link, MEETING_POINT};
 use super::peer::describe_all;
 use super::socket::{self, Place, Socket};
@@ -20,6 +22,8 @@ use super::wire::{Arrival, MAX_RANKS, Message};
 const HELD: usize = 64;
 /// How long a meeting that is over goes on telling ranks so.
 const LINGER: Duration = Duration::from_secs(2);
+/// The remedy when a rank has been turned away.
+const SAME_SECRET: &str = "give every rank the same id, WEFTLINE_TOKEN or secret file";
 
 /// A meeting's thread.
 pub(super) struct Hosted(JoinHandle<()>);
@@ -37,9 +41,16 @@ impl Hosted {
 }
 
 /// Serves a meeting on a thread of its own, until `deadline` or that of the least patient rank.
-pub(super) fn open(listener: Socket, secret: [u8; 32], deadline: Option<Instant>) -> Result<Hosted> {
+pub(super) fn open(
+    listener: Socket,
+    secret: [u8; 32],
+    handover: Option<Handover>,
+    deadline: Option<Instant>,
+) -> Result<Hosted> {
     let salt = auth::random()?;
     let point = MeetingPoint {
+        handover,
+        has_warned_of_secret: false,
         door: Door::new(vec![listener], Credentials { secret, name: MEETING_POINT }),
         salt,
         callback: Credentials { secret: auth::derive(&secret, &salt), name: MEETING_POINT },
@@ -70,7 +81,10 @@ enum State {
 }
 
 struct MeetingPoint {
+    /// It closes before the door, so that the next meeting to get the port can offer its own.
+    handover: Option<Handover>,
     door: Door,
+    has_warned_of_secret: bool,
     salt: [u8; 32],
     /// What the ranks' own listeners demand.
     callback: Credentials,
@@ -91,10 +105,14 @@ impl MeetingPoint {
     fn serve(mut self) {
         while !self.is_done() {
             let watched = self.guests.iter().map(|guest| guest.link.interest()).chain(self.door.interests());
+            let watched = self.handover.iter().map(Handover::interest).chain(watched);
             let deadlines = [self.door.deadline(), self.deadline, self.warn_at];
             let ready = socket::wait(watched.collect(), deadlines.into_iter().flatten().min());
+            let (asked, ready) = ready.split_at(self.handover.iter().len());
+            self.handover.iter().filter(|_| asked[0]).for_each(Handover::serve);
             let (spoke, knocked) = ready.split_at(self.guests.len());
             let admitted = self.door.admit(knocked);
+            self.warn_of_secret();
             self.guests.extend(admitted.into_iter().map(|link| Guest { link, state: State::Arriving }));
             for index in (0..spoke.len()).filter(|&index| spoke[index]) {
                 self.hear(index);
@@ -113,6 +131,18 @@ impl MeetingPoint {
                 link.ended.is_none() && !(*state == State::Answered && link.is_flushed())
             });
             self.call_back();
+        }
+    }
+
+    /// Whoever has another secret may be a stranger, who must not be able to end the meeting.
+    fn warn_of_secret(&mut self) {
+        // Ranks of this host are turned away once before they take the secret that is handed over.
+        let is_expected = |host: &IpAddr| self.handover.is_some() && is_own(*host);
+        if let Some(host) =
+            self.door.refused.take().filter(|host| !self.has_warned_of_secret && !is_expected(host))
+        {
+            self.has_warned_of_secret = true;
+            tracing::warn!("turned away {host}, which has a different secret; {SAME_SECRET}");
         }
     }
 
@@ -211,6 +241,7 @@ impl MeetingPoint {
 
     fn complete(&mut self) {
         // Before any rank can return, so that its next meeting at this address cannot find this one.
+        self.handover = None;
         self.door.close();
         let mut hosts = HashMap::new();
         let roster = self.arrived.values().map(|arrival| {
@@ -237,8 +268,9 @@ impl MeetingPoint {
 
     fn time_out(&mut self) {
         let (first, missing) = self.missing();
-        let error = Error::new(ErrorKind::Timeout, format!("timed out waiting for {missing}"))
-            .with_hint("check that every rank was started, with the same id or root address and token");
+        let error = Error::new(ErrorKind::Timeout, format!("timed out waiting for {missing}")).with_hint(
+            format!("check that every rank was started with this root address, and {SAME_SECRET}"),
+        );
         self.fail(first.into_iter().fold(error, Error::with_peer));
     }
 

@@ -7,6 +7,7 @@
 
 mod arrival;
 mod door;
+mod handover;
 mod id;
 mod interface;
 mod link;
@@ -20,6 +21,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod user_secret;
 mod wire;
 
 use std::net::IpAddr;
@@ -54,10 +56,12 @@ pub(crate) fn warning_time(timeout: Duration) -> Duration {
 #[derive(Clone)]
 pub(crate) enum Meeting {
     Id(UniqueId),
-    /// Rank 0 listens at `address`, which is `host:port`. The token may be empty.
+    /// Rank 0 listens at `address`, which is `host:port`. An empty token stands for the user's own secret.
     Root {
         address: String,
         token: String,
+        /// Keeps apart jobs that have the same secret.
+        job: String,
     },
 }
 

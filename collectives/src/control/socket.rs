@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
@@ -85,6 +85,11 @@ impl Socket {
 
     pub fn accept(&self) -> Result<Self, Errno> {
         Ok(Self { fd: net::accept_with(self, FLAGS)?, unix: self.unix })
+    }
+
+    /// The host at the other end of a TCP connection.
+    pub fn peer_ip(&self) -> Option<IpAddr> {
+        Some(SocketAddr::try_from(net::getpeername(self).ok()??).ok()?.ip().to_canonical())
     }
 
     pub fn local_address(&self) -> io::Result<SocketAddr> {

@@ -10,7 +10,7 @@ fn root(token: &str) -> Meeting {
     let [a, b] = weftline_hal_core::auth::random().unwrap();
     let address =
         TcpListener::bind((Ipv4Addr::new(127, a, b, 2), 0)).unwrap().local_addr().unwrap().to_string();
-    Meeting::Root { address, token: token.into() }
+    Meeting::Root { address, token: token.into(), job: String::new() }
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn bad_claims_are_an_error_on_every_rank() {
         ([(0, 3), (1, 3), (3, 3)], ErrorKind::InvalidArgument, "out of range"),
         ([(0, 3), (1, 3), (2, 4)], ErrorKind::Mismatch, "expects 4"),
     ] {
-        for meeting in [loopback(), root("")] {
+        for meeting in [loopback(), root("token")] {
             each(claims, |(rank, size)| {
                 assert_fails(Control::join(options(&meeting, rank, size)), kind, words)
             });
@@ -76,7 +76,7 @@ fn the_missing_rank_is_named_even_to_ranks_whose_links_are_not_held() {
 
 #[test]
 fn an_unreachable_root_is_named() {
-    let meeting = root("");
+    let meeting = root("token");
     let Meeting::Root { address, .. } = &meeting else { unreachable!() };
     let options = JoinOptions { timeout: Duration::from_millis(100), ..options(&meeting, 1, 2) };
     assert_fails(Control::join(options), ErrorKind::Timeout, address);
@@ -95,13 +95,15 @@ fn one_root_address_serves_communicators_in_turn() {
 }
 
 #[test]
-fn a_wrong_token_is_refused_and_harms_nobody() {
+fn a_wrong_token_or_job_is_refused_and_harms_nobody() {
     let meeting = root("right");
     let Meeting::Root { address, .. } = meeting.clone() else { unreachable!() };
     each(0..2, |rank| {
         if rank == 1 {
-            let wrong = Meeting::Root { address: address.clone(), token: "wrong".into() };
-            assert_fails(Control::join(options(&wrong, 1, 2)), ErrorKind::Mismatch, "WEFTLINE_TOKEN");
+            for (token, job) in [("wrong", ""), ("right", "another")] {
+                let wrong = Meeting::Root { address: address.clone(), token: token.into(), job: job.into() };
+                assert_fails(Control::join(options(&wrong, 1, 2)), ErrorKind::Mismatch, "WEFTLINE_TOKEN");
+            }
         }
         Control::join(options(&meeting, rank, 2)).unwrap();
     });
