@@ -47,13 +47,26 @@ pub struct Job {
     /// The number of processes.
     pub size: usize,
     /// The library to open if MPI is not running. By default it is the launcher's own.
-    pub library: Option<PathBuf>,
+    library: Option<PathBuf>,
 }
 
 impl Job {
     /// A job whose library is to be searched for.
     pub fn new(launcher: impl Into<String>, bootstrap: Bootstrap, rank: Rank, size: usize) -> Self {
         Self { launcher: launcher.into(), bootstrap, rank, size, library: None }
+    }
+
+    /// Names the library to open if MPI is not running, by its path or its file name.
+    ///
+    /// # Safety
+    /// It must be an MPI library, or one without MPI's symbols whose initialisers are sound to run.
+    ///
+    /// ```compile_fail,E0133
+    /// # use {weftline_hal_core::Rank, weftline_hal_mpi::{Bootstrap, Job}};
+    /// let _ = Job::new("mpiexec", Bootstrap::Pmi, Rank(0), 2).with_library("libmpi.so.12");
+    /// ```
+    pub unsafe fn with_library(self, library: impl Into<PathBuf>) -> Self {
+        Self { library: Some(library.into()), ..self }
     }
 
     /// Gives every process of the job the first one's `bytes`. All must call this, with the same length.

@@ -82,8 +82,11 @@ impl Builder {
     }
 
     /// The secret that admits a rank at the [root](Self::root) (`WEFTLINE_TOKEN`).
+    ///
+    /// By default it is the user's own, in `~/.config/weftline/secret`, which is made on first use. A blank
+    /// token counts as none.
     pub fn token(self, token: impl Into<String>) -> Self {
-        Self { token: Some(token.into()), ..self }
+        Self { token: Some(token.into()).filter(|token| !token.trim().is_empty()), ..self }
     }
 
     /// The longest that any one wait may last; 600 s by default (`WEFTLINE_TIMEOUT`, in seconds).
@@ -124,7 +127,14 @@ impl Builder {
     }
 
     /// The plug-ins to [load](crate::load_plugin) first (`WEFTLINE_PLUGINS`).
-    pub fn plugins(self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+    ///
+    /// # Safety
+    /// As for [`load_plugin`](crate::load_plugin), whenever this builder or a clone of it connects.
+    ///
+    /// ```compile_fail,E0133
+    /// let _ = weftline::Builder::new().plugins(["libacme.so"]);
+    /// ```
+    pub unsafe fn plugins(self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self { plugins: Some(paths.into_iter().map(Into::into).collect()), ..self }
     }
 
@@ -147,6 +157,7 @@ impl Builder {
     }
 
     /// Joins the job of the launcher that started this process. With no launcher, the job has one rank.
+    /// It is an error if a launcher has given the process a rank, but the others cannot be found.
     ///
     /// Under `mpirun` the ranks meet through MPI, unless a [root](Self::root) is set. A program that uses
     /// MPI itself must therefore initialise it before this call.
@@ -187,31 +198,42 @@ impl Builder {
     }
 
     fn meet(&self, launch: &Launch) -> Result<Membership> {
+        let is_root_set = setting(self.root.clone(), "ROOT", text)?.is_some();
+        if launch.size == 1 && !is_root_set {
+            return Ok(Membership::with_id(UniqueId::loopback()?, launch.rank, 1));
+        }
         #[cfg(feature = "mpi")]
-        if launch.root.is_none()
-            && launch.launcher != crate::launcher::Launcher::Weftline
-            && setting(self.root.clone(), "ROOT", text)?.is_none()
-        {
+        if launch.root.is_none() && !is_root_set && launch.can_meet_through_mpi() {
             let timeout = setting(self.timeout, "TIMEOUT", seconds)?.unwrap_or(Membership::DEFAULT_TIMEOUT);
             let make = || match setting(self.interface.clone(), "IFACE", text)? {
                 Some(name) => UniqueId::on_interface(&name),
                 None if launch.is_local => UniqueId::loopback(),
                 None => UniqueId::new(),
             };
-            let id = if launch.size == 1 { make() } else { crate::mpi::share_id(launch, timeout, make) };
-            return Ok(Membership::with_id(id?, launch.rank, launch.size));
+            return Ok(Membership::with_id(
+                crate::mpi::share_id(launch, timeout, make)?,
+                launch.rank,
+                launch.size,
+            ));
         }
         self.at_root(launch.rank, launch.size, launch.root.clone())
+            .map_err(|error| error.during(format_args!("under {}", launch.launcher_name())))
     }
 
     fn at_root(&self, rank: Rank, size: usize, default: Option<Root>) -> Result<Membership> {
-        let (address, token) = default.map(|root| (root.address, root.token)).unzip();
-        let address = setting(self.root.clone(), "ROOT", text)?.or(address).ok_or_else(|| {
+        let (address, token) =
+            (setting(self.root.clone(), "ROOT", text)?, setting(self.token.clone(), "TOKEN", text)?);
+        // Ranks that are given both a root and a token meet whatever has started each of them.
+        let (derived, job) = default
+            .filter(|_| address.is_none() || token.is_none())
+            .map(|root| (root.address, root.job))
+            .unzip();
+        let address = address.or(derived).ok_or_else(|| {
             Error::invalid("the ranks have nowhere to meet")
                 .with_hint("set WEFTLINE_ROOT to a host:port of rank 0")
         })?;
-        let token = setting(self.token.clone(), "TOKEN", text)?.or(token).unwrap_or_default();
-        Ok(Membership::with_root(address, token, rank, size))
+        Ok(Membership::with_root(address, token.unwrap_or_default(), rank, size)
+            .of_job(job.unwrap_or_default()))
     }
 
     fn join(&self, mut membership: Membership, seat: Seat) -> Result<Communicator> {
@@ -228,7 +250,11 @@ impl Builder {
     }
 
     fn config(&self, seat: Seat) -> Result<Config> {
-        registry::load_plugins(self.plugins.as_deref())?;
+        match &self.plugins {
+            // SAFETY: the caller of `plugins` has vouched for them.
+            Some(paths) => unsafe { registry::load_plugins(paths)? },
+            None => registry::load_from_environment()?,
+        }
         let given = self.backend.as_deref().map(discovery::find).transpose()?;
         let backend =
             setting(given, "BACKEND", discovery::find)?.map_or_else(|| discovery::find("auto"), Ok)?;

@@ -10,7 +10,7 @@ use crate::registry;
 /// Every backend, usable here or not, best first. It loads the plug-ins of `WEFTLINE_PLUGINS`, leaving out
 /// those that fail to, and no vendor's library.
 pub fn backends() -> Vec<Arc<dyn Backend>> {
-    let _ = registry::load_plugins(None);
+    let _ = registry::load_from_environment();
     known()
 }
 
@@ -27,7 +27,7 @@ fn known() -> Vec<Arc<dyn Backend>> {
 
 /// The backend called `name`, if it is usable here. `"auto"` is the best that is.
 pub fn backend(name: &str) -> Result<Arc<dyn Backend>> {
-    registry::load_plugins(None)?;
+    registry::load_from_environment()?;
     find(name)
 }
 

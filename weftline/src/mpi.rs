@@ -6,21 +6,26 @@ use weftline_collectives::UniqueId;
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
 use weftline_hal_mpi::{Bootstrap, Job, MpiProvider};
 
-use crate::environment::setting;
+use crate::environment::{setting, text};
 use crate::launcher::{Launch, Launcher};
 
 fn job(launch: Option<&Launch>) -> Result<Job> {
     let bootstrap = match launch.map(|launch| launch.launcher) {
-        None | Some(Launcher::Weftline | Launcher::Torchrun | Launcher::Srun) => Bootstrap::None,
+        None | Some(Launcher::Weftline | Launcher::Torchrun | Launcher::Srun | Launcher::Other(_)) => {
+            Bootstrap::None
+        }
         Some(Launcher::OpenMpi) => Bootstrap::OpenMpi,
-        Some(Launcher::Hydra | Launcher::SrunWithPmi) => Bootstrap::Pmi,
-        Some(Launcher::SrunWithPmix) => Bootstrap::Pmix,
+        Some(Launcher::Hydra | Launcher::SrunWithPmi | Launcher::Pals) => Bootstrap::Pmi,
+        Some(Launcher::SrunWithPmix | Launcher::PalsWithPmix) => Bootstrap::Pmix,
     };
     let name = launch.map_or("no launcher", Launch::launcher_name);
     let (rank, size) = launch.map_or((Rank(0), 1), |launch| (launch.rank, launch.size));
-    let mut job = Job::new(name, bootstrap, rank, size);
-    job.library = setting(None, "MPI_LIBRARY", |path| Ok(path.into()))?;
-    Ok(job)
+    let job = Job::new(name, bootstrap, rank, size);
+    Ok(match setting(None, "MPI_LIBRARY", text)? {
+        // SAFETY: as with `LD_PRELOAD`, whoever sets the variable vouches for the library.
+        Some(library) => unsafe { job.with_library(library) },
+        None => job,
+    })
 }
 
 pub(crate) fn provider() -> Result<MpiProvider> {

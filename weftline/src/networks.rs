@@ -23,7 +23,7 @@ const NAMES: &[&str] = &[
 
 /// Every network provider, usable here or not. Like [`backends`](crate::backends), it loads only plug-ins.
 pub fn networks() -> Vec<Arc<dyn Provider>> {
-    let _ = registry::load_plugins(None);
+    let _ = registry::load_from_environment();
     with_registered(["ofi", "mpi", "tcp"].into_iter().flat_map(providers).flatten().collect())
 }
 

@@ -29,15 +29,25 @@ pub fn register_provider(provider: impl Provider + 'static) {
 }
 
 /// Registers what a [plug-in](crate::hal::plugin) offers, and returns that. It stays loaded, and loading
-/// it again changes nothing. Like any shared library it runs with the program's rights.
-pub fn load_plugin(path: impl AsRef<Path>) -> Result<Contents> {
+/// it again changes nothing.
+///
+/// # Safety
+/// Loading runs the library's code, and Weftline trusts the addresses that it gives. Its initialisers must
+/// be sound to run in this process, and if it has a plug-in's symbol it must keep to the ABI and to the
+/// contracts of the traits.
+///
+/// ```compile_fail,E0133
+/// let _ = weftline::load_plugin("libacme.so");
+/// ```
+pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Contents> {
     static LOADED: LazyLock<Mutex<HashMap<PathBuf, Contents>>> = LazyLock::new(Mutex::default);
     let (path, mut loaded) = (path.as_ref(), LOADED.lock().unwrap_or_else(PoisonError::into_inner));
     if let Some(contents) = loaded.get(path) {
         return Ok(contents.clone());
     }
-    let contents =
-        open(path).map_err(|error| error.during(format!("loading the plug-in {}", path.display())))?;
+    // SAFETY: the caller's promise.
+    let contents = unsafe { open(path) }
+        .map_err(|error| error.during(format!("loading the plug-in {}", path.display())))?;
     let registered = &mut *registered();
     registered.backends.splice(..0, contents.backends.iter().cloned());
     registered.providers.splice(..0, contents.providers.iter().cloned());
@@ -45,10 +55,12 @@ pub fn load_plugin(path: impl AsRef<Path>) -> Result<Contents> {
     Ok(contents)
 }
 
-fn open(path: &Path) -> Result<Contents> {
+/// # Safety
+/// As for [`load_plugin`].
+unsafe fn open(path: &Path) -> Result<Contents> {
     // A bare name is a file here if there is one, and otherwise one on the library path.
     let path = if path.is_file() { Path::new(".").join(path) } else { path.into() };
-    // SAFETY: the user has named the library as a plug-in, and it is never unloaded.
+    // SAFETY: the caller's promise, and the library is never unloaded.
     unsafe {
         let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)
             .map_err(|cause| Error::invalid(cause.to_string()))?;
@@ -69,10 +81,20 @@ pub fn plugin_paths() -> Result<Vec<PathBuf>> {
     setting(None, "PLUGINS", split).map(Option::unwrap_or_default)
 }
 
-/// Loads `given`, or else those of the environment. The first in the list ends up preferred.
-pub(crate) fn load_plugins(given: Option<&[PathBuf]>) -> Result<()> {
-    let paths = given.map_or_else(plugin_paths, |paths| Ok(paths.into()))?;
-    paths.iter().rev().map(|path| load_plugin(path).map(drop)).fold(Ok(()), Result::and)
+/// Loads those of `WEFTLINE_PLUGINS`.
+pub(crate) fn load_from_environment() -> Result<()> {
+    // SAFETY: as with `LD_PRELOAD`, whoever sets the variable vouches for the libraries. Safe code cannot
+    // change its process's environment.
+    unsafe { load_plugins(&plugin_paths()?) }
+}
+
+/// Loads all that it can. The first in the list ends up preferred.
+///
+/// # Safety
+/// As for [`load_plugin`], for each path.
+pub(crate) unsafe fn load_plugins(paths: &[PathBuf]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    paths.iter().rev().map(|path| unsafe { load_plugin(path) }.map(drop)).fold(Ok(()), Result::and)
 }
 
 /// `own` and then `built_in`, each name once.

@@ -60,7 +60,7 @@ fn a_bad_plugin_is_an_error_and_doctor_lists_it() {
 #[test]
 fn doctor_gives_every_absence_a_reason_and_saves_a_topology_for_plan() {
     let file = folder("doctor").join("topology.json");
-    let variables = [LOOPBACK, ("WEFTLINE_TOKEN", "hush"), ("SLURM_PROCID", "3")];
+    let variables = [LOOPBACK, ("WEFTLINE_TOKEN", "hush"), ("WORLD_SIZE", "3")];
     let end = weftline(["doctor", "--json", "--save-topology", file.to_str().unwrap()], &variables);
     let report: Value = serde_json::from_str(&end.stdout).unwrap();
     let host = entry(&report["backends"], "host");
@@ -70,7 +70,7 @@ fn doctor_gives_every_absence_a_reason_and_saves_a_topology_for_plan() {
     }
     assert_eq!([&host["usable"], &entry(&report["networks"], "tcp")["usable"]], [true; 2]);
     assert_eq!(entry(lists[2], "fabric handles")["usable"], false);
-    assert!(report["launcher"]["conflicts"][0].as_str().unwrap().starts_with("SLURM_PROCID=3 is ignored"));
+    assert!(report["launcher"]["conflicts"][0].as_str().unwrap().starts_with("WORLD_SIZE=3 is ignored"));
     assert!(
         end.status == 0
             && !end.stdout.contains("hush")

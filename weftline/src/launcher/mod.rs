@@ -1,8 +1,11 @@
 //! What the program that started this process says about its job.
 //!
 //! Launchers nest, and each passes on the variables of those around it. So all values come from one
-//! launcher: the innermost whose whole set is there.
+//! launcher, the innermost. A process that has a rank is never taken for a job of its own: if the rest of
+//! its job cannot be found, that is an error.
 
+mod others;
+mod pals;
 mod slurm;
 #[cfg(test)]
 mod tests;
@@ -15,6 +18,8 @@ use crate::environment::number;
 
 /// Ports that are derived from a job's identity. They lie below those that Linux hands out by itself.
 const PORTS: std::ops::Range<u16> = 20_000..29_000;
+const SIZE: &str = "WEFTLINE_SIZE";
+const TORCH: [&str; 3] = ["RANK", "WORLD_SIZE", "LOCAL_RANK"];
 const LOOPBACK: &str = "127.0.0.1";
 
 /// This process's place in a job that a launcher started.
@@ -44,14 +49,18 @@ pub(crate) enum Launcher {
     Srun,
     SrunWithPmi,
     SrunWithPmix,
+    Pals,
+    PalsWithPmix,
+    /// One that gives no way to meet, with its name.
+    Other(&'static str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Root {
     /// A `host:port`.
     pub address: String,
-    /// Keeps jobs apart. It is not a secret.
-    pub token: String,
+    /// Tells the job from others of its user. It is not a secret.
+    pub job: String,
 }
 
 impl Root {
@@ -60,7 +69,7 @@ impl Root {
         let port = PORTS.start + u16::from_le_bytes([low, high]) % (PORTS.end - PORTS.start);
         let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
         let address = if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        Self { address, token: identity }
+        Self { address, job: identity }
     }
 }
 
@@ -80,14 +89,28 @@ impl Variables<'_> {
         self.text(name).map(|text| number(&text).map_err(|error| error.during(name))).transpose()
     }
 
-    /// The launch that the variables with these names describe, if the first two are set.
-    fn launch(&self, launcher: Launcher, [rank, size, local_rank]: [&str; 3]) -> Result<Option<Launch>> {
-        if !self.has(&[rank, size]) {
+    /// The number of ranks: the first of `names` that is set, or else what the user says.
+    fn size(&self, names: &[&str]) -> Result<Option<usize>> {
+        names.iter().chain([&SIZE]).find_map(|name| self.number(name).transpose()).transpose()
+    }
+
+    /// The launch that the variables for the rank, the size and the local rank describe, if the first is set.
+    fn launch(&self, launcher: Launcher, names @ [rank, size, _]: [&str; 3]) -> Result<Option<Launch>> {
+        if !self.has(&[rank]) {
             return Ok(None);
         }
-        let (rank, size) = (Rank(self.number(rank)?.unwrap_or(0)), self.number(size)?.unwrap_or(0));
+        let size = self.size(&[size])?.ok_or_else(|| {
+            Error::invalid(format!("{rank} is set, but the number of ranks is unknown"))
+                .with_hint(format!("set {SIZE} and WEFTLINE_ROOT, or unset {rank} if the process is alone"))
+        })?;
+        self.launch_of(size, launcher, names).map(Some)
+    }
+
+    /// Like [`Self::launch`], where the rank is set and the size is known.
+    fn launch_of(&self, size: usize, launcher: Launcher, [name, _, local_rank]: [&str; 3]) -> Result<Launch> {
+        let rank = Rank(self.number(name)?.unwrap_or(0));
         let local_rank = self.number(local_rank)?.unwrap_or(rank.index());
-        Ok(Some(Launch { rank, size, local_rank, launcher, is_local: false, root: None }))
+        Ok(Launch { rank, size, local_rank, launcher, is_local: false, root: None })
     }
 
     /// Notes whether the variable that counts this host's ranks counts all of them.
@@ -98,8 +121,9 @@ impl Variables<'_> {
 }
 
 impl Launch {
-    /// Reads the variables of `weftline run`, `torchrun`, the `mpirun` of Open MPI, MPICH or Intel MPI, or
-    /// `srun`. It is `None` if no launcher started this process.
+    /// Reads the variables of `weftline run`, `torchrun`, the `mpirun` of Open MPI, MPICH or Intel MPI,
+    /// `srun`, Cray's PALS and other launchers. It is `None` if no launcher started this process, and an
+    /// error if one did but the process's place in the job is unknown.
     pub fn from_env() -> Result<Option<Self>> {
         Self::read(&Variables(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into())))
     }
@@ -114,21 +138,47 @@ impl Launch {
             Launcher::Srun => "srun without --mpi",
             Launcher::SrunWithPmi => "srun with PMI",
             Launcher::SrunWithPmix => "srun with PMIx",
+            Launcher::Pals | Launcher::PalsWithPmix => "the mpiexec of Cray's PALS",
+            Launcher::Other(name) => name,
         }
     }
 
+    /// Whether the launcher lets an MPI library carry an id to all ranks.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn can_meet_through_mpi(&self) -> bool {
+        matches!(self.launcher, Launcher::OpenMpi | Launcher::Hydra | Launcher::Pals | Launcher::PalsWithPmix)
+    }
+
     fn read(variables: &Variables<'_>) -> Result<Option<Self>> {
-        // The last is for scripts that set torchrun's variables by hand, often from another launcher's.
-        let innermost_first = [weftline, torchrun, open_mpi, hydra, slurm::step, like_torchrun];
-        innermost_first.iter().find_map(|read| read(variables).transpose()).transpose()
+        let launch = first(
+            variables,
+            &[weftline, torchrun, script, open_mpi, hydra, others::named, pals::application, step],
+        )?;
+        let (size, name) =
+            launch.as_ref().map_or((1, None), |launch| (launch.size, Some(launch.launcher_name())));
+        match (variables.number::<usize>(SIZE)?, name) {
+            (Some(wanted), None) if wanted != size => {
+                Err(Error::invalid(format!("{SIZE} is {wanted}, but this process has no rank"))
+                    .with_hint("set WEFTLINE_RANK too, or start the ranks with a launcher"))
+            }
+            (Some(wanted), Some(name)) if wanted != size => {
+                Err(Error::invalid(format!("{SIZE} is {wanted}, but under {name} the size is {size}"))
+                    .with_hint("unset it, or set WEFTLINE_RANK too"))
+            }
+            _ => Ok(launch),
+        }
     }
 }
 
+/// Finds one launcher's job, if that launcher has started this process.
+type Reader = fn(&Variables<'_>) -> Result<Option<Launch>>;
+
+fn first(variables: &Variables<'_>, innermost_first: &[Reader]) -> Result<Option<Launch>> {
+    innermost_first.iter().find_map(|read| read(variables).transpose()).transpose()
+}
+
 fn weftline(variables: &Variables<'_>) -> Result<Option<Launch>> {
-    if variables.has(&["WEFTLINE_RANK"]) != variables.has(&["WEFTLINE_SIZE"]) {
-        return Err(Error::invalid("only one of WEFTLINE_RANK and WEFTLINE_SIZE is set"));
-    }
-    variables.launch(Launcher::Weftline, ["WEFTLINE_RANK", "WEFTLINE_SIZE", "WEFTLINE_LOCAL_RANK"])
+    variables.launch(Launcher::Weftline, ["WEFTLINE_RANK", SIZE, "WEFTLINE_LOCAL_RANK"])
 }
 
 fn torchrun(variables: &Variables<'_>) -> Result<Option<Launch>> {
@@ -136,15 +186,38 @@ fn torchrun(variables: &Variables<'_>) -> Result<Option<Launch>> {
 }
 
 fn like_torchrun(variables: &Variables<'_>) -> Result<Option<Launch>> {
-    let (Some(host), Some(port)) = (variables.text("MASTER_ADDR"), variables.text("MASTER_PORT")) else {
-        return Ok(None);
-    };
-    let launch = variables.launch(Launcher::Torchrun, ["RANK", "WORLD_SIZE", "LOCAL_RANK"])?;
-    Ok(variables.located(launch, "LOCAL_WORLD_SIZE")?.map(|launch| {
+    let launch = variables.located(variables.launch(Launcher::Torchrun, TORCH)?, "LOCAL_WORLD_SIZE")?;
+    Ok(launch.map(|launch| {
+        let store = variables.text("MASTER_ADDR").zip(variables.text("MASTER_PORT"));
         // PyTorch's own store listens on that port, and the next one often belongs to another job.
-        let root = Root::derived(if launch.is_local { LOOPBACK } else { &host }, format!("torchrun {port}"));
-        Launch { root: Some(root), ..launch }
+        let root = store.map(|(host, port)| {
+            Root::derived(if launch.is_local { LOOPBACK } else { &host }, format!("torchrun {port}"))
+        });
+        Launch { root, ..launch }
     }))
+}
+
+/// A job of several ranks with all of torchrun's variables, which something else has set.
+///
+/// They are often copies of those of `mpirun` or `srun`, or left from further out, and then that launcher
+/// counts. But a program such as DeepSpeed's launcher starts more ranks than the launcher around it did.
+fn script(variables: &Variables<'_>) -> Result<Option<Launch>> {
+    if !variables.has(&["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]) {
+        return Ok(None);
+    }
+    let Some(script) = like_torchrun(variables)?.filter(|script| script.size > 1) else { return Ok(None) };
+    let has_multiplied =
+        |outer: &Launch| script.size > outer.size && (outer.size == 1 || variables.has(&["LOCAL_RANK"]));
+    let outer = first(variables, &[open_mpi, hydra, slurm::step]).ok().flatten();
+    Ok(Some(outer.filter(|outer| !has_multiplied(outer)).unwrap_or(script)))
+}
+
+/// A step of one task is often a shell, in which a launcher that we know only by its variables may run.
+fn step(variables: &Variables<'_>) -> Result<Option<Launch>> {
+    match slurm::step(variables)? {
+        Some(step) if step.size != 1 => Ok(Some(step)),
+        alone => Ok(others::common(variables, alone.is_some())?.or(alone)),
+    }
 }
 
 fn open_mpi(variables: &Variables<'_>) -> Result<Option<Launch>> {

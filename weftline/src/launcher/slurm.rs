@@ -7,23 +7,26 @@ use super::{LOOPBACK, Launch, Launcher, Root, Variables};
 /// The steps from this number on are Slurm's own, such as the shell of `salloc`.
 const SPECIAL_STEPS: u32 = 0xffff_fff0;
 
-/// A batch script has a task number too, but is no step.
+/// A batch script is task 0 too, but is no step.
 pub(super) fn step(variables: &Variables<'_>) -> Result<Option<Launch>> {
-    let (Some(job), Some(nodes)) = (variables.text("SLURM_JOB_ID"), variables.text("SLURM_STEP_NODELIST"))
-    else {
+    let step =
+        ["SLURM_STEP_ID", "SLURM_STEPID"].iter().find_map(|name| variables.text(name)?.parse::<u32>().ok());
+    let is_first = variables.text("SLURM_PROCID").is_none_or(|task| task == "0");
+    if step.map_or(is_first, |step| step >= SPECIAL_STEPS) {
         return Ok(None);
-    };
-    let step = variables.text("SLURM_STEP_ID").and_then(|step| step.parse::<u32>().ok());
-    let Some(step) = step.filter(|&step| step < SPECIAL_STEPS) else { return Ok(None) };
+    }
     let launcher = match () {
         () if variables.has(&["PMIX_RANK"]) => Launcher::SrunWithPmix,
         () if variables.has(&["PMI_RANK"]) => Launcher::SrunWithPmi,
         () => Launcher::Srun,
     };
     let is_local = variables.number("SLURM_STEP_NUM_NODES")? == Some(1);
-    let host = if is_local { LOOPBACK.into() } else { first_host(&nodes) };
-    let root = Some(Root::derived(&host, format!("srun {job}.{step}")));
-    let launch = variables.launch(launcher, ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"])?;
+    let nodes = variables.text("SLURM_STEP_NODELIST");
+    let host = if is_local { Some(LOOPBACK.into()) } else { nodes.as_deref().map(first_host) };
+    let identity = variables.text("SLURM_JOB_ID").zip(step).map(|(job, step)| format!("srun {job}.{step}"));
+    let root = host.zip(identity).map(|(host, identity)| Root::derived(&host, identity));
+    let size = if variables.has(&["SLURM_STEP_NUM_TASKS"]) { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
+    let launch = variables.launch(launcher, ["SLURM_PROCID", size, "SLURM_LOCALID"])?;
     Ok(launch.map(|launch| Launch { is_local, root, ..launch }))
 }
 

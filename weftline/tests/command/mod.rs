@@ -1,6 +1,6 @@
 //! Runs the `weftline` command.
 
-use std::process::Command;
+use std::process::{Command, Output};
 
 use serde_json::Value;
 
@@ -12,13 +12,23 @@ pub struct End {
     pub stderr: String,
 }
 
-/// Runs the command on the host backend, with no other setting than `variables`.
+impl From<Output> for End {
+    fn from(output: Output) -> Self {
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { status: output.status.code().unwrap(), stdout, stderr }
+    }
+}
+
+/// A program on the host backend, with no other setting, and with a home in which nothing can be written.
+pub fn isolated(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", "/dev/null").env("WEFTLINE_BACKEND", "host");
+    command
+}
+
+/// Runs the command [in isolation](isolated), with `variables` set.
 pub fn weftline<'a>(arguments: impl IntoIterator<Item = &'a str>, variables: &[(&str, &str)]) -> End {
-    let mut command = Command::new(PROGRAM);
-    command.env_clear().env("PATH", "/usr/bin:/bin").env("WEFTLINE_BACKEND", "host");
-    let output = command.envs(variables.iter().copied()).args(arguments).output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    End { status: output.status.code().unwrap(), stdout, stderr }
+    isolated(PROGRAM).envs(variables.iter().copied()).args(arguments).output().unwrap().into()
 }
 
 pub fn json(arguments: &str, variables: &[(&str, &str)]) -> Value {

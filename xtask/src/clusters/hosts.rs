@@ -88,6 +88,8 @@ impl Cluster {
     pub fn on(&self, host: usize, job: Job) -> Job {
         let enter = Job::new("nsenter")
             .arguments(&format!("--target {} --net --mount --uts --ipc --pid", self.hosts[host].pid));
+        // The hosts share a home, as far as the user's secret goes, and it is not the real one.
+        let enter = enter.env("XDG_CONFIG_HOME", self.folder.path().join("config"));
         enter.env("TMPDIR", self.folder.path().join(format!("tmp{host}"))).running(job)
     }
 

@@ -5,6 +5,7 @@
 pub mod chaos;
 pub mod hosts;
 pub mod job;
+mod launchers;
 mod mpi;
 mod ofi;
 mod tcp;
@@ -36,6 +37,7 @@ pub fn main(library: Library, filter: Option<&str>, slow: bool) -> Result<()> {
         Library::Ofi { is_plugin } => {
             // "auto" prefers a plug-in, but passes over the built-in libfabric where there is no fast NIC.
             tcp::scenarios(&mut runner, if is_plugin { "ofi:tcp" } else { "tcp" });
+            launchers::scenarios(&mut runner);
             ofi::scenarios(&mut runner);
         }
         Library::Mpi => mpi::scenarios(&mut runner),

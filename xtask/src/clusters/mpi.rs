@@ -52,6 +52,14 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         });
     }
 
+    runner.scenario("mpi::pals_ranks_that_cannot_read_their_apinfo_file_meet_through_it", |runner| {
+        // MPICH's launcher serves PMI, and this makes its variables those of PALS.
+        let as_pals = r#"export PALS_RANKID=$PMI_RANK; unset MPI_LOCALRANKID; exec "$0" "$@""#;
+        let rank =
+            Job::new("sh").argument("-c").argument(as_pals).running(runner.bench("--net mpi --net-only"));
+        Cluster::alone(mpich()?.arguments("-n 2").running(rank))?.measured(2, Some("mpi"))
+    });
+
     runner.scenario("mpi::doctor_tries_it_under_its_launcher", |runner| {
         let ending =
             Cluster::alone(mpich()?.arguments("-n 2").running(runner.program("weftline", "doctor --json")))?;

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use weftline::{Builder, Communicator, Error, ErrorKind, Features, Launch, Result};
 
 use crate::run;
+use crate::share::{self, Share};
 
 /// The hardware queues per GPU that its threads need to run side by side, and the most that CUDA has.
 const GPU_QUEUES: u32 = 32;
@@ -92,6 +93,7 @@ impl Ranks<'_> {
         let is_right = if self.is_launched {
             work(&builder.connect_from_env()?, false)?
         } else if self.job.threads || (self.is_crowded && !self.job.processes) {
+            share::check_root()?;
             run_threads(&builder.connect_all(self.count as usize)?, |communicator| work(communicator, true))?
         } else {
             return run_processes(self.count);
@@ -103,7 +105,7 @@ impl Ranks<'_> {
 fn run_processes(ranks: u32) -> Result<ExitCode> {
     let program = std::env::current_exe().map_err(|cause| Error::system("finding this program", cause))?;
     let command: Vec<_> = std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect();
-    let failures = run::launch(ranks, &command)?;
+    let failures = run::launch(&Share::new(ranks, None)?, &command)?;
     // A rank that exits with 1 or 2 has said why.
     for (rank, status) in failures.iter().filter(|(_, status)| !matches!(status.code(), Some(1 | 2))) {
         eprintln!("error: rank {rank} ended with {status}");

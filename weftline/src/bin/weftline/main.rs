@@ -6,6 +6,7 @@ mod job;
 mod links;
 mod plan;
 mod run;
+mod share;
 mod storage;
 
 use std::io::Write;

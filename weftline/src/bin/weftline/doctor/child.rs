@@ -26,7 +26,7 @@ pub enum Probe {
 
 impl Probe {
     pub fn run<T: DeserializeOwned>(&self, patience: Duration) -> Result<T> {
-        let ending = run(&["doctor", "--probe"], &json!(self).to_string(), patience)?;
+        let ending = run(&["doctor", "--probe"], &json!(self).to_string(), &[], patience)?;
         let answer =
             ending.stdout.lines().find_map(|line| serde_json::from_str(line.split_once(MARK)?.1).ok());
         answer.filter(|_| ending.status.success()).unwrap_or_else(|| Err(ending.complaint()))
@@ -71,8 +71,13 @@ impl Ending {
     }
 }
 
-/// Runs this program with other arguments.
-pub fn run(arguments: &[&str], input: &str, patience: Duration) -> Result<Ending> {
+/// Runs this program with other arguments, and with `variables` set.
+pub fn run(
+    arguments: &[&str],
+    input: &str,
+    variables: &[(&str, &str)],
+    patience: Duration,
+) -> Result<Ending> {
     let attempt = || -> std::io::Result<Option<Ending>> {
         // Files, unlike pipes, neither fill up nor stay open for as long as a library's daemon lives.
         let file =
@@ -80,6 +85,7 @@ pub fn run(arguments: &[&str], input: &str, patience: Duration) -> Result<Ending
         let (mut stdin, stdout, stderr) = (file()?, file()?, file()?);
         stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind())?;
         let mut command = Command::new(std::env::current_exe()?);
+        command.envs(variables.iter().copied());
         command.args(arguments).stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let (mut child, start) = (crate::run::tied_to_this_thread(&mut command).spawn()?, Instant::now());
         let status = loop {

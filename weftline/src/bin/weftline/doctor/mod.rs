@@ -66,8 +66,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.probe {
         return child::serve();
     }
-    let (patience, launch) =
-        (Duration::from_secs(arguments.patience.into()), Launch::from_env().ok().flatten());
+    let (patience, launch) = (Duration::from_secs(arguments.patience.into()), Launch::from_env());
     let (launcher, plugins) = (surroundings::launcher(), plugins::examine(patience)?);
     let (backends, topologies): (Vec<_>, Vec<_>) =
         weftline::backends().iter().map(|backend| backends::examine(backend.name(), patience)).unzip();
@@ -82,6 +81,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         job: None,
     };
     let mut topology = topologies.into_iter().flatten().next();
+    let launch = launch.unwrap_or_else(|error| {
+        job::Outcome::enter(Err(error), &mut report);
+        None
+    });
     if launch.is_some() {
         // The other ranks may each be waiting for a probe that hangs.
         let outcome = Probe::Job(Box::new(report.clone())).run::<job::Outcome>(4 * patience);

@@ -32,6 +32,9 @@ fn trial(offer: &str, patience: Duration) -> Result<()> {
     let bench = "bench all_reduce --backend host --net-only -b 8 -e 256K -f 32768 -n 1 -w 0 --net".split(' ');
     let arguments: Vec<&str> =
         ["run", "-n", "2", "--", &program].into_iter().chain(bench).chain([offer]).collect();
-    let ending = child::run(&arguments, "", patience)?;
+    // The trial is a job of its own, whatever job this process is in.
+    let apart =
+        [("WEFTLINE_SIZE", "2"), ("WEFTLINE_RANK", ""), ("WEFTLINE_ROOT", ""), ("WEFTLINE_TOKEN", "")];
+    let ending = child::run(&arguments, "", &apart, patience)?;
     if ending.status.success() { Ok(()) } else { Err(ending.complaint()) }
 }

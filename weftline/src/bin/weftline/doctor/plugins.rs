@@ -37,7 +37,8 @@ pub fn examine(patience: Duration) -> Result<Vec<Plugin>> {
 }
 
 pub fn probe(path: &Path) -> Result<Vec<String>> {
-    let contents = weftline::load_plugin(path)?;
+    // SAFETY: the path is from `WEFTLINE_PLUGINS`, so whoever runs the command has vouched for it.
+    let contents = unsafe { weftline::load_plugin(path)? };
     let backends = contents.backends.iter().map(|backend| format!("backend {}", backend.name()));
     Ok(backends
         .chain(contents.providers.iter().map(|provider| format!("network {}", provider.name())))

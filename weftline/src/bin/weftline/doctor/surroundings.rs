@@ -7,12 +7,16 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use weftline::{Bytes, Launch};
 
-/// Each launcher's variables for the rank and for the number of ranks.
-const PLACES: [[&str; 2]; 5] = [
+/// Each launcher's variables for the rank and for the number of ranks. PALS has none for the latter.
+const PLACES: [[&str; 2]; 9] = [
     ["WEFTLINE_RANK", "WEFTLINE_SIZE"],
     ["RANK", "WORLD_SIZE"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     ["PMI_RANK", "PMI_SIZE"],
+    ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"],
+    ["JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"],
+    ["FLUX_TASK_RANK", "FLUX_JOB_SIZE"],
+    ["PALS_RANKID", ""],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
 ];
 /// The starts of the names of variables that steer Weftline or its libraries.
