@@ -142,6 +142,11 @@ impl Entry<'_> {
         matches!(self.stack().as_str(), "tcp;ofi_rxm" | "psm3")
     }
 
+    /// Whether a peer's remote read can outlive the registration. `shm` reads by address, with no key.
+    pub fn ignores_keys(&self) -> bool {
+        self.stack() == "shm"
+    }
+
     /// Whether a second endpoint would wreck the first. With no NIC, PSM3 names an endpoint's shared
     /// memory after the process, so two get the same and closing one unmaps the other's.
     pub fn must_be_alone(&self) -> bool {

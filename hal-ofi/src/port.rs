@@ -260,6 +260,10 @@ impl Drop for Port {
         {
             return std::mem::forget(std::mem::take(&mut self.owners));
         }
+        // A peer that is late with its read must find the message, and not whatever would get the address next.
+        if self.is_interrupted && entry.ignores_keys() {
+            std::mem::forget(std::mem::take(&mut self.owners));
+        }
         let mut is_taken = LIFECYCLE.lock().unwrap_or_else(PoisonError::into_inner);
         *is_taken &= !self.is_alone;
         let close = |object: &mut *mut fid| {

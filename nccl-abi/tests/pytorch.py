@@ -2,8 +2,8 @@
 
     LD_PRELOAD=dist/lib/libnccl.so.2 torchrun --nproc-per-node 2 pytorch.py [CHECK...]
 
-The check `time` prints the step time, and `kill` ends the last rank. They run only when named. With
-`--cpu` the checks that need no GPU run on Gloo, which tests this program and nothing of Weftline.
+The check `time` prints the step time, and those that start with `kill` end the last rank. They run only when
+named. With `--cpu` the checks that need no GPU run on Gloo, which tests this program and nothing of Weftline.
 """
 
 import os
@@ -124,25 +124,84 @@ def check_time():
     return f"{statistics.median(seconds[1:]) * 1e3:.2f} ms a step"
 
 
-def check_kill():
-    """It needs torchrun's --monitor-interval to be some seconds, and TORCH_NCCL_ASYNC_ERROR_HANDLING=0."""
+def kill_last_rank():
     dist.barrier()
+    torch.cuda.synchronize()
     if RANK == SIZE - 1:
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_held(tensor):
+    """The stream stays held after a failed call, and the call's output is NaN once an abort has released it."""
+    ended = torch.cuda.Event()
+    ended.record()
+    time.sleep(4)
+    assert not ended.query(), "the stream has gone on"
+    dist.distributed_c10d._abort_process_group()
+    assert tensor.cpu().isnan().all(), "the output passes for a result"
+
+
+def check_kill():
+    """This and the next two need torchrun's --monitor-interval to be some seconds."""
+    kill_last_rank()
+    tensor = torch.ones(1 << 20, device=DEVICE)
+    dist.all_reduce(tensor)
+    assert_held(tensor)
+
+
+def check_kill_graph():
+    tensor = torch.ones(1000, device=DEVICE)
+    graph = captured_all_reduce(tensor)
+    kill_last_rank()
+    graph.replay()
+    assert_held(tensor)
+
+
+def check_kill_unheeded():
+    """A program that just reads its result gets an exception. It needs a WEFTLINE_HOLD of some seconds."""
+    tensor = torch.ones(1000, device=DEVICE)
+    graph = captured_all_reduce(tensor)
+    kill_last_rank()
+    graph.replay()
     try:
-        for _ in range(3):
-            dist.all_reduce(values(RANK))
-            torch.cuda.synchronize()
-    except dist.DistBackendError as error:
-        assert f"rank {SIZE - 1} (host" in str(error), error
-        return " ".join(str(error).split())
-    raise AssertionError("there was no exception")
+        found = tensor.cpu()
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    raise AssertionError(f"the program went on with {found[0]}")
+
+
+def captured_all_reduce(tensor):
+    graph = torch.cuda.CUDAGraph()
+    dist.all_reduce(torch.zeros_like(tensor))
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    return graph
+
+
+def check_graph_order():
+    """An eager call and a replay on two streams, of which each rank delays another."""
+    eager, replayed = torch.empty(1000, device=DEVICE), torch.empty(1000, device=DEVICE)
+    graph, streams = captured_all_reduce(replayed), [torch.cuda.Stream(), torch.cuda.Stream()]
+    calls = [lambda: dist.all_reduce(eager), graph.replay]
+    for order in ([0, 1], [1, 0]):
+        eager.fill_(1)
+        replayed.fill_(100)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[RANK % 2]):
+            torch.cuda._sleep(400_000_000)
+        for index in order:
+            with torch.cuda.stream(streams[index]):
+                calls[index]()
+        torch.cuda.synchronize()
+        assert (eager == SIZE).all() and (replayed == 100 * SIZE).all(), (eager[0], replayed[0])
 
 
 def main():
     checks = {name.removeprefix("check_"): check for name, check in globals().items() if name.startswith("check_")}
-    usual = [name for name in checks if name not in ("time", "kill") and not (ON_CPU and name == "graph")]
+    left_out = ("time", "kill", "graph") if ON_CPU else ("time", "kill")
+    usual = [name for name in checks if not name.startswith(left_out)]
     if ON_CPU:
         dist.init_process_group("gloo")
     else:

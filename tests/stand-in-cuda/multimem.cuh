@@ -4,7 +4,10 @@
 #include "driver.h"
 #include "piece.cuh"
 
-#define REPLICAS(address) (running.switching == Switching::ByLoop ? u32(piece.batch.members) : replica_count(address))
+// The trial at set-up runs alone, so it does not meet the member's loss.
+#define REPLICAS(address)                                              \
+    (running.switching == Switching::ByLoop ? u32(piece.batch.members) \
+                                            : replica_count(address) - (piece.job.role != ALONE && has_trouble("switch_loses_a_member_later")))
 #define REPLICA(address, member) \
     (running.switching == Switching::ByLoop ? replica_in_arena(address, member) : replica_address(address, member))
 #define load_switched_word load_replicas

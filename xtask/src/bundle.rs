@@ -11,7 +11,7 @@ use crate::{kernels, shell};
 
 pub fn write(folder: &Path, backend: &str) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
-    for name in ["conformance", "weftline", "chaos", "nccl_from_cudarc"] {
+    for name in ["conformance", "weftline", "chaos", "nccl_from_cudarc", "nccl_failures"] {
         let program = shell::build(&["build", "--release", "--workspace"], name)?;
         shell::run(Command::new("strip").arg("-o").arg(folder.join(name)).arg(program))?;
     }

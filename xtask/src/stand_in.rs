@@ -31,11 +31,10 @@ pub fn test_cuda(suite: &Path, filter: Option<&str>) -> Result<()> {
     again.try_for_each(|tests| run("h100_nvswitch", Some(tests)))?;
     if "libnccl".contains(filter.unwrap_or_default()) {
         let libraries = std::env::join_paths([&folder, suite.parent().unwrap_or(Path::new("."))])?;
-        shell::run(
-            Command::new(suite.with_file_name("nccl_from_cudarc"))
-                .env("LD_LIBRARY_PATH", libraries)
-                .env("WEFTLINE_IFACE", "lo"),
-        )?;
+        for program in ["nccl_from_cudarc", "nccl_failures"] {
+            let mut command = Command::new(suite.with_file_name(program));
+            shell::run(command.env("LD_LIBRARY_PATH", &libraries).env("WEFTLINE_IFACE", "lo"))?;
+        }
     }
     if filter.is_none() {
         let example = shell::build(&["build", "--workspace", "--example", "memory"], "memory")?;

@@ -1,5 +1,5 @@
 use weftline_hal_core::Member;
-use weftline_hal_core::plan::{Action, Lane, Part, Place, Plan, Step};
+use weftline_hal_core::plan::{Action, Lane, Part, Place, Plan, Step, Transfer};
 
 use super::*;
 use crate::checker::Defect;
@@ -26,12 +26,16 @@ fn mutate(world: &World, case: &Case, change: impl FnOnce(&mut Vec<Step>)) -> Op
     world.check(&[case]).err().map(|flaw| flaw.defect)
 }
 
-fn places(steps: &mut [Step]) -> impl Iterator<Item = &mut Place> {
-    let transfers = steps.iter_mut().filter_map(|step| match &mut step.action {
+fn transfers(steps: &mut [Step]) -> impl Iterator<Item = &mut Transfer> {
+    let moves = steps.iter_mut().filter_map(|step| match &mut step.action {
         Action::Move(transfers) => Some(transfers),
         _ => None,
     });
-    transfers.flatten().flat_map(|transfer| transfer.sources.iter_mut().chain(&mut transfer.targets))
+    moves.flatten()
+}
+
+fn places(steps: &mut [Step]) -> impl Iterator<Item = &mut Place> {
+    transfers(steps).flat_map(|transfer| transfer.sources.iter_mut().chain(&mut transfer.targets))
 }
 
 /// Applies `change` to each place in turn, and expects a defect wherever it changes something.
@@ -163,6 +167,36 @@ fn a_ring_is_not_reproducible() {
     let (world, case) = sound(&[0; 4], Algorithm::Ring, false);
     let flaw = check(Bench { reproducible: true, ..world.bench() }, &[case]).unwrap_err();
     assert!(flaw.to_string().contains("rank order"), "{flaw}");
+}
+
+#[test]
+fn a_cpu_needs_its_peers_to_confirm_a_zero_copy_call() {
+    let mut world = World::new(uniform(&[0; 3], LinkKind::SharedMemory), cpu(), Some(Algorithm::TwoShot));
+    let case = world.case(&shape(Collective::AllReduce, 4 << 20), true);
+    assert_eq!(mutate(&world, &case, |_| ()), None);
+    assert_eq!(mutate(&world, &case, |steps| drop(steps.pop())), Some(Defect::Race));
+}
+
+#[test]
+fn a_cpu_never_writes_a_peers_buffer() {
+    let (_, pushing) = sound(&[0; 3], Algorithm::TwoShot, true);
+    let world = World::new(uniform(&[0; 3], LinkKind::NvSwitch), cpu(), None);
+    assert_eq!(world.check(&[pushing]).unwrap_err().defect, Defect::Malformed);
+}
+
+#[test]
+fn a_mean_with_another_weight_is_wrong() {
+    let mut world = World::new(uniform(&[0; 4], LinkKind::NvSwitch), gpu(1), Some(Algorithm::Ring));
+    let average = Shape { data_type: DataType::F16, operator: Operator::Average, ..shape(Collective::AllReduce, 1 << 20) };
+    let case = world.case(&average, false);
+    assert_eq!(mutate(&world, &case, |_| ()), None);
+    for weights in [&[][..], &[1, 1]] {
+        let reweigh = |steps: &mut Vec<Step>| {
+            let finishing = transfers(steps).find(|transfer| transfer.finishes);
+            finishing.unwrap().weights = weights.to_vec();
+        };
+        assert_eq!(mutate(&world, &case, reweigh), Some(Defect::Wrong));
+    }
 }
 
 #[test]

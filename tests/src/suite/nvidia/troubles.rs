@@ -12,6 +12,7 @@ tests! {
         set_up_waits_for_imex_to_start,
         a_link_that_maps_but_reads_wrongly_is_dropped,
         a_switch_that_gives_wrong_results_is_not_used,
+        a_member_that_leaves_the_switch_fails_the_call,
         a_switch_that_loses_nan_serves_only_other_reductions,
     ],
 }
@@ -62,6 +63,23 @@ fn a_switch_that_gives_wrong_results_is_not_used(suite: &Suite) -> Outcome {
     job.processes[2].trouble = "switch_drops_a_member".into();
     Lab::open(suite)?.run(&job)?.assert_links(|_, _| SWITCH).assert_choice(TwoShot, Some("is wrong"));
     Ok(())
+}
+
+fn a_member_that_leaves_the_switch_fails_the_call(suite: &Suite) -> Outcome {
+    StandIn::open(suite)?;
+    let prepare = |_, command: &mut Command| {
+        command.env("STAND_IN_MACHINE", "h100_nvswitch").env("STAND_IN_TROUBLE", "switch_loses_a_member_later");
+    };
+    suite.in_prepared_processes(1, prepare, || {
+        let world = World::new(suite.setup(2).forcing(Nvls).builder().connect_all(2).unwrap(), None, false);
+        let case = [world.draw(suite).case(Form::AllReduce, DataType::F32, Operator::Sum, 1001)];
+        let stages = world.stages(&case);
+        world.each(|player| {
+            let batch = stages[player.index].load(&case);
+            assert_error(batch.enqueue(player).and(player.finish()), ErrorKind::PeerLost, &["multicast object"]);
+            batch.check_poisoned();
+        });
+    })
 }
 
 fn a_switch_that_loses_nan_serves_only_other_reductions(suite: &Suite) -> Outcome {
