@@ -72,7 +72,11 @@ impl Communicator {
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
         let turn = self.take_turn()?;
         self.status()?;
-        let wishes = self.hub.agree("splitting", Ok((colour, key)))?;
+        let (hub, wish) = (&self.hub, (colour, key));
+        let wishes = match hub.call_timeout > hub.timeout {
+            true => hub.control.all_gather_patiently("splitting", wish, &|| fail_if_one_is_silent(hub))?,
+            false => hub.control.all_gather("splitting", wish)?,
+        };
         let mut members: Vec<Rank> =
             self.topology.ranks().filter(|rank| wishes[rank.index()].0 == colour).collect();
         members.sort_by_key(|rank| wishes[rank.index()].1);
@@ -108,6 +112,21 @@ impl Communicator {
         let rank = rank
             .ok_or_else(|| Error::new(ErrorKind::Aborted, "the other ranks have gone on without this one"));
         self.descendant(UniqueId::from_bytes(&id)?, Rank(rank? as u32), members)
+    }
+}
+
+/// Fails the communicator if a rank does not answer within the timeout. Rank 0 asks all others, and they ask rank 0.
+fn fail_if_one_is_silent(hub: &Hub) {
+    let (directory, size) = (hub.control.directory(), hub.control.peers().len() as u32);
+    let is_silent = |&rank: &Rank| {
+        Question::Waiting
+            .put::<Answer>(&directory, rank, hub.timeout)
+            .is_err_and(|error| error.kind() == ErrorKind::Timeout)
+    };
+    if let Some(rank) = if hub.rank.0 == 0 { 1..size } else { 0..1 }.map(Rank).find(is_silent) {
+        let message =
+            format!("splitting: {} does not answer: it is stopped or cut off", hub.control.describe(rank));
+        hub.fail(Error::new(ErrorKind::Timeout, message).with_peer(rank));
     }
 }
 

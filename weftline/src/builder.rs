@@ -24,6 +24,8 @@ pub struct Builder {
     root: Option<String>,
     token: Option<String>,
     timeout: Option<Duration>,
+    patient: bool,
+    hold: Option<Duration>,
     disabled: Option<Features>,
     reproducible: Option<bool>,
     scratch: Option<Bytes>,
@@ -92,6 +94,18 @@ impl Builder {
     /// The longest that any one wait may last; 600 s by default (`WEFTLINE_TIMEOUT`, in seconds).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Whether calls and splits wait for as long as their peers live, with warnings. The timeout then bounds only
+    /// the wait for a rank that has not joined, or that does not answer. It is off by default.
+    pub fn patient(self, patient: bool) -> Self {
+        Self { patient, ..self }
+    }
+
+    /// Makes a failed call hold its stream until the communicator is aborted, left, shrunk or dropped. After `grace`
+    /// the stream ends in a device error instead. By default it goes on at once (`WEFTLINE_HOLD`, in seconds).
+    pub fn hold(self, grace: Duration) -> Self {
+        Self { hold: Some(grace), ..self }
     }
 
     /// What must not be used (`WEFTLINE_DISABLE`).
@@ -278,6 +292,8 @@ impl Builder {
         config.model = setting(self.model.clone(), "MODEL", |path| Model::from_file(Path::new(path)))?
             .unwrap_or_default();
         config.trace_folder = setting(self.trace_folder.clone(), "TRACE_DIR", |path| Ok(path.into()))?;
+        (config.patient, config.hold) =
+            (self.patient, setting(self.hold, "HOLD", seconds)?.unwrap_or_default());
         config.sequence_origin = self.sequence_origin;
         Ok(config)
     }

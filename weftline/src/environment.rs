@@ -11,6 +11,7 @@ const KNOWN: &[&str] = &[
     "ALGO",
     "BACKEND",
     "DISABLE",
+    "HOLD",
     "IFACE",
     "LOCAL_RANK",
     "LOG",

@@ -81,3 +81,15 @@ fn failures_name_their_cause() {
         assert!(actual == status && text.contains(cause), "{arguments}: {actual}, {text}");
     }
 }
+
+#[test]
+fn the_switch_is_not_offered_an_average_that_it_would_round_first() {
+    for topology in ["hgx-b200-8", "hgx-b200-2x8"] {
+        let forced =
+            |kinds| plan(&format!("all_reduce --topology {topology} --bytes 1G --algo nvls {kinds}")).0;
+        assert_eq!(
+            ["-d f16 -o avg", "-d bf16 -o avg", "-d f16 -o sum", "-d f32 -o avg"].map(forced),
+            [1, 1, 0, 0]
+        );
+    }
+}

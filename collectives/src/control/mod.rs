@@ -191,15 +191,41 @@ impl Control {
     /// Gives every rank every rank's value. All must name the same `stage`. Once a gather has failed,
     /// all later ones do. Not for the service thread, nor for two threads at once.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, stage: &str, value: T) -> Result<Vec<T>> {
+        self.gather(stage, value, None)
+    }
+
+    /// Like [`Self::all_gather`], with no deadline. Each time that the timeout passes it calls `probe`, which may
+    /// fail the communicator.
+    pub fn all_gather_patiently<T: Serialize + DeserializeOwned>(
+        &self,
+        stage: &str,
+        value: T,
+        probe: &dyn Fn(),
+    ) -> Result<Vec<T>> {
+        self.gather(stage, value, Some(probe))
+    }
+
+    fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        stage: &str,
+        value: T,
+        probe: Option<&dyn Fn()>,
+    ) -> Result<Vec<T>> {
         self.check_caller()?;
         let bytes = postcard::to_stdvec(&value)
             .map_err(|cause| Error::invalid(format!("encoding the value for {stage:?}: {cause}")))?;
         check_size("a gathered value", bytes.len() + stage.len())?;
         let (reply, answer) = mpsc::channel();
-        self.submit(Command::Gather(Contribution { stage: stage.into(), bytes }, reply));
+        let deadline = probe.is_none().then(|| after(self.timeout));
+        self.submit(Command::Gather(Contribution { stage: stage.into(), bytes }, deadline, reply));
         // The service thread keeps the deadline, and its end would drop the sender.
-        let values =
-            answer.recv().map_err(|_| Error::new(ErrorKind::Aborted, "the control thread has ended"))??;
+        let values = loop {
+            match answer.recv_timeout(self.timeout) {
+                Ok(values) => break values?,
+                Err(mpsc::RecvTimeoutError::Timeout) => probe.into_iter().for_each(|probe| probe()),
+                Err(_) => return Err(Error::new(ErrorKind::Aborted, "the control thread has ended")),
+            }
+        };
         let decode = |(bytes, rank): (&Vec<u8>, u32)| {
             postcard::from_bytes(bytes).map_err(|cause| {
                 let message =

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use weftline_hal_core::exec::Keep;
@@ -148,7 +148,8 @@ impl Communicator {
         // On a CPU, this process's own threads write puts too: the engine, and a put to oneself. They do so through a
         // second mapping, as a peer does, so that no thread of the program races with them on one address.
         let memory = self.device().memory();
-        let shared = self.is_on_host.then(|| memory.share(address, size).ok()).flatten();
+        // SAFETY: no reference covers a window, so it may be written through any mapping.
+        let shared = self.is_on_host.then(|| unsafe { memory.share(address, size) }.ok()).flatten();
         let alias = shared.map(|shared| memory.attach(shared)).transpose();
         let data = alias.iter().flatten().next().map_or(address, |alias| alias.address());
         let aliased = alias.as_ref().map(drop).map_err(Clone::clone);
@@ -199,13 +200,51 @@ impl<T: Element> Window<T> {
 
     /// Copies `data` from the host to this rank's elements from `offset` on.
     pub fn write(&mut self, offset: usize, data: &[T]) -> Result<()> {
-        self.extent.write(offset, data)
+        if !self.is_host_memory() {
+            return self.extent.write(offset, data);
+        }
+        let (head, words, tail) = self.shared_bytes(offset, data.len())?;
+        let (first, rest) = bytemuck::cast_slice::<T, u8>(data).split_at(head.len());
+        let (middle, last) = rest.as_chunks();
+        words
+            .iter()
+            .zip(middle)
+            .for_each(|(word, &bytes)| word.store(u64::from_ne_bytes(bytes), Ordering::Relaxed));
+        head.iter()
+            .chain(tail)
+            .zip(first.iter().chain(last))
+            .for_each(|(byte, &value)| byte.store(value, Ordering::Relaxed));
+        Ok(())
     }
 
     /// Copies this rank's elements from `offset` on to the host. A peer's put is sure to show only
     /// after a wait for a signal that the peer sent after it.
     pub fn read(&self, offset: usize, data: &mut [T]) -> Result<()> {
-        self.extent.read(offset, data)
+        if !self.is_host_memory() {
+            return self.extent.read(offset, data);
+        }
+        let (head, words, tail) = self.shared_bytes(offset, data.len())?;
+        let (first, rest) = bytemuck::cast_slice_mut::<T, u8>(data).split_at_mut(head.len());
+        let (middle, last) = rest.as_chunks_mut();
+        words
+            .iter()
+            .zip(middle)
+            .for_each(|(word, bytes)| *bytes = word.load(Ordering::Relaxed).to_ne_bytes());
+        head.iter()
+            .chain(tail)
+            .zip(first.iter_mut().chain(last))
+            .for_each(|(byte, value)| *value = byte.load(Ordering::Relaxed));
+        Ok(())
+    }
+
+    /// Elements in host memory, as atomic words and the bytes around those. A put may land in them at any time.
+    fn shared_bytes(&self, offset: usize, count: usize) -> Result<(&[AtomicU8], &[AtomicU64], &[AtomicU8])> {
+        let start = self.extent.locate(offset, count)?;
+        // SAFETY: the range is inside the window, and any bits are valid. All that this address is used for while the
+        // window is shared are loads, and stores need it exclusively, so accesses of different sizes do not conflict.
+        Ok(unsafe {
+            std::slice::from_raw_parts(start.pointer::<AtomicU8>(), count * size_of::<T>()).align_to()
+        })
     }
 }
 

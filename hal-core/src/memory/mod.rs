@@ -8,6 +8,7 @@ mod multicast;
 mod occupancy;
 mod vmm;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
@@ -18,7 +19,7 @@ pub use multicast::{Multicast, MulticastBinding, Team};
 pub use occupancy::{Claim, Occupancy};
 pub use vmm::{Allocation, Fabric, Reservation, Vmm};
 
-use crate::{Absent, Address, Bytes, Capability, DeviceInfo, Result};
+use crate::{Absent, Address, Bytes, Capability, DeviceInfo, Error, Result};
 
 /// A device's memory.
 ///
@@ -129,6 +130,16 @@ pub unsafe trait Memory: Send + Sync {
     /// # Safety
     /// As for [`Self::write`].
     unsafe fn zero(&self, target: Address, size: Bytes) -> Result<()>;
+
+    /// Moves shared memory to pages that no peer has mapped, with its contents, and gives the range that has moved:
+    /// the whole pages around the buffer. They cannot be shared again. This is how a CPU gets rid of a peer that is
+    /// stopped in the middle of a put. A device that runs on while its process is stopped has no need of it.
+    ///
+    /// # Safety
+    /// The buffer must be writable memory of this device, and stay mapped during the call.
+    unsafe fn sever(&self, _address: Address, _size: Bytes) -> Result<Range<Address>> {
+        Err(Error::unsupported("the backend cannot take memory back from its peers"))
+    }
 }
 
 /// A NIC's access to a device's memory.

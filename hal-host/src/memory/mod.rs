@@ -4,6 +4,7 @@
 mod multicast;
 mod vmm;
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -66,9 +67,25 @@ unsafe impl Memory for HostMemory {
     }
 
     unsafe fn read(&self, source: Address, data: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the source, and `data` is borrowed exclusively.
-        unsafe { data.as_mut_ptr().copy_from_nonoverlapping(source.pointer(), data.len()) };
+        // SAFETY: the caller vouches for the source, and `data` is borrowed exclusively. A word may be a counter that
+        // is changing, so it is loaded whole.
+        unsafe {
+            if data.len() == 8 && source.0.is_multiple_of(8) {
+                data.copy_from_slice(
+                    &AtomicU64::from_ptr(source.pointer()).load(Ordering::Acquire).to_ne_bytes(),
+                );
+            } else {
+                data.as_mut_ptr().copy_from_nonoverlapping(source.pointer(), data.len());
+            }
+        }
         Ok(())
+    }
+
+    unsafe fn sever(&self, address: Address, size: Bytes) -> Result<Range<Address>> {
+        let page = self.granularity().0 as u64;
+        let pages = Address(address.0 / page * page)..Address((address + size).0.next_multiple_of(page));
+        // SAFETY: the caller's promise, which holds for whole pages since mappings are made of those.
+        unsafe { vmm::sever(pages.clone(), self.granularity()) }.map(|()| pages)
     }
 
     unsafe fn zero(&self, target: Address, size: Bytes) -> Result<()> {

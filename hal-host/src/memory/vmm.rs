@@ -2,7 +2,9 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
@@ -15,6 +17,8 @@ pub(super) struct HostAllocation {
     file: Arc<OwnedFd>,
     size: Bytes,
     imported: bool,
+    /// Whether the mapping has [left](sever) the file, in part or in whole.
+    is_severed: bool,
 }
 
 impl HostAllocation {
@@ -36,7 +40,7 @@ impl HostAllocation {
             Ok(file)
         };
         let file = create().map_err(|cause| Error::system(format!("creating {size}"), cause))?;
-        Ok(Self { file: Arc::new(file), size, imported: false })
+        Ok(Self { file: Arc::new(file), size, imported: false, is_severed: false })
     }
 
     pub fn import(handle: Handle) -> Result<Self> {
@@ -48,7 +52,7 @@ impl HostAllocation {
         let file = file.ok_or_else(|| {
             Error::invalid(format!("the handle is not that of {} of host memory", handle.size))
         })?;
-        Ok(Self { file: Arc::new(file), size: handle.size, imported: true })
+        Ok(Self { file: Arc::new(file), size: handle.size, imported: true, is_severed: false })
     }
 }
 
@@ -78,10 +82,49 @@ pub(super) fn share(address: Address, size: Bytes) -> Capability<Shared> {
     let (mut end, mut handles) = (first, Vec::new());
     while handles.is_empty() || end < address + size {
         let allocation = mapped.get(&end).ok_or_else(private)?;
+        if allocation.is_severed {
+            return Err(Absent::because(
+                "the memory was taken from all peers, when one stopped in the middle of a put to it",
+            ));
+        }
         handles.push(allocation.export()?);
         end = end + allocation.size;
     }
     Ok(Shared { handles, offset: Bytes((address.0 - first.0) as usize) })
+}
+
+/// Replaces the shared pages with private copies. Other threads may go on using them meanwhile, and lose no store.
+///
+/// # Safety
+/// The pages must be writable, and stay mapped during the call.
+pub(super) unsafe fn sever(pages: Range<Address>, page: Bytes) -> Result<()> {
+    for (&start, allocation) in mapped().range_mut(..pages.end) {
+        let (first, end) = (pages.start.max(start), pages.end.min(start + allocation.size));
+        if first >= end {
+            continue;
+        }
+        allocation.is_severed = true;
+        let (size, access) = ((end.0 - first.0) as usize, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the same pages of the same file take the place of the old ones at once, so no byte changes.
+        unsafe {
+            mmap(
+                first.pointer(),
+                size,
+                access,
+                MapFlags::PRIVATE | MapFlags::FIXED,
+                &*allocation.file,
+                first.0 - start.0,
+            )
+        }
+        .map_err(|cause| Error::system("taking memory back from peers", cause))?;
+        for offset in (0..size).step_by(page.0) {
+            // A private page follows its file until it is first written. The compiler would turn adding 0 into a load.
+            // SAFETY: the byte is mapped and writable, and keeps its value.
+            unsafe { AtomicU8::from_ptr((first + Bytes(offset)).pointer()) }
+                .fetch_add(std::hint::black_box(0), Ordering::Relaxed);
+        }
+    }
+    Ok(())
 }
 
 /// Maps pages that fault on any access and take no memory.

@@ -188,3 +188,22 @@ fn device_memory_is_read_remotely_and_never_copied() {
     let refusal = OfiProvider::named("shm").device_memory("ofi:shm", "cuda").unwrap_err();
     assert!(refusal.to_string().contains("no remote reads with FI_HMEM"), "{refusal}");
 }
+
+#[test]
+#[ignore = "needs libfabric; `cargo xtask test --backend=ofi` runs it"]
+fn memory_that_a_peer_may_still_read_by_address_outlives_its_endpoint() {
+    for is_sending in [false, true] {
+        let options = EndpointOptions::new(Rank(0), 1, [7; 32], Ipv4Addr::LOCALHOST.into());
+        let (mut endpoint, memory) = (OfiProvider::named("shm").open(&options).unwrap(), Lent::new(MEMORY));
+        // SAFETY: the owner is the memory itself.
+        unsafe { endpoint.register(memory.at(0), Bytes(MEMORY), memory.clone()) }.unwrap();
+        endpoint.set_peers(&[endpoint.address()]).unwrap();
+        let weak = Arc::downgrade(&memory);
+        let mut side = Side { endpoint, memory, used: 0, finished: Vec::new() };
+        if is_sending {
+            side.send(0, 5, &message(0, LONG));
+        }
+        drop(side);
+        assert_eq!(weak.upgrade().is_some(), is_sending);
+    }
+}

@@ -20,9 +20,20 @@ fn pair() -> [ncclComm_t; 2] {
 
 /// Issues an all-reduce that the peer never joins.
 fn stuck_call(comm: ncclComm_t, stream: &Arc<CudaStream>, buffer: &CudaSlice<f32>) {
-    let (address, (kind, sum)) = (buffer.device_ptr(stream).0, (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum));
+    let (address, (kind, sum)) =
+        (buffer.device_ptr(stream).0, (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum));
     // SAFETY: the buffer has that length, and is kept until the stream has been waited for.
-    ok(unsafe { sys::ncclAllReduce(address as _, address as _, buffer.len(), kind, sum, comm, stream.cu_stream().cast()) });
+    ok(unsafe {
+        sys::ncclAllReduce(
+            address as _,
+            address as _,
+            buffer.len(),
+            kind,
+            sum,
+            comm,
+            stream.cu_stream().cast(),
+        )
+    });
 }
 
 fn abort(comm: ncclComm_t) {

@@ -187,7 +187,11 @@ fn a_cpu_never_writes_a_peers_buffer() {
 #[test]
 fn a_mean_with_another_weight_is_wrong() {
     let mut world = World::new(uniform(&[0; 4], LinkKind::NvSwitch), gpu(1), Some(Algorithm::Ring));
-    let average = Shape { data_type: DataType::F16, operator: Operator::Average, ..shape(Collective::AllReduce, 1 << 20) };
+    let average = Shape {
+        data_type: DataType::F16,
+        operator: Operator::Average,
+        ..shape(Collective::AllReduce, 1 << 20)
+    };
     let case = world.case(&average, false);
     assert_eq!(mutate(&world, &case, |_| ()), None);
     for weights in [&[][..], &[1, 1]] {

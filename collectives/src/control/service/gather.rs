@@ -84,14 +84,19 @@ impl Gather {
 }
 
 impl Service {
-    pub(super) fn begin_gather(&mut self, value: Contribution, caller: Sender<Result<Values>>) {
+    pub(super) fn begin_gather(
+        &mut self,
+        value: Contribution,
+        deadline: Option<Instant>,
+        caller: Sender<Result<Values>>,
+    ) {
         let busy = || Error::new(ErrorKind::Busy, "two threads are gathering on one communicator");
         if let Some(error) = self.gather.failure.clone().or_else(|| self.gather.waiting.is_some().then(busy))
         {
             let _ = caller.send(Err(error));
             return;
         }
-        self.gather.waiting = Some((caller, Some(after(self.timeout))));
+        self.gather.waiting = Some((caller, deadline));
         self.gather.add(self.rank, value);
     }
 

@@ -31,7 +31,8 @@ const GOODBYE: Duration = Duration::from_secs(1);
 
 pub(super) enum Command {
     SetHandler(Weak<dyn Handler>),
-    Gather(Contribution, Sender<Result<Values>>),
+    /// With its deadline, if it has one.
+    Gather(Contribution, Option<Instant>, Sender<Result<Values>>),
     Announce(Vec<u8>),
     Fail(Error),
     Leave,
@@ -191,7 +192,7 @@ impl Service {
                 self.next_tick = Some(after(TICK));
                 self.replay();
             }
-            Command::Gather(value, reply) => self.begin_gather(value, reply),
+            Command::Gather(value, deadline, reply) => self.begin_gather(value, deadline, reply),
             Command::Announce(body) => self.announce(body),
             Command::Fail(error) => {
                 self.publish(Event::Failed { from: self.rank, error: error.on_rank(self.rank) }, None);

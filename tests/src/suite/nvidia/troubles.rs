@@ -1,10 +1,17 @@
 //! What can be wrong with a fabric or a switch. The ranks fall back together, and keep the reason.
 
+use std::process::Command;
+
 use weftline::Algorithm::{Nvls, TwoShot};
+use weftline::{DataType, ErrorKind, Operator};
 
 use super::lab::{Job, Lab, Work};
 use super::machines::{HOST_MEMORY, NETWORK, SWITCH};
+use super::stand_in::StandIn;
 use crate::harness::{Outcome, Suite, tests};
+use crate::model::Form;
+use crate::suite::assert_error;
+use crate::world::World;
 
 tests! {
     Processes: [
@@ -68,7 +75,9 @@ fn a_switch_that_gives_wrong_results_is_not_used(suite: &Suite) -> Outcome {
 fn a_member_that_leaves_the_switch_fails_the_call(suite: &Suite) -> Outcome {
     StandIn::open(suite)?;
     let prepare = |_, command: &mut Command| {
-        command.env("STAND_IN_MACHINE", "h100_nvswitch").env("STAND_IN_TROUBLE", "switch_loses_a_member_later");
+        command
+            .env("STAND_IN_MACHINE", "h100_nvswitch")
+            .env("STAND_IN_TROUBLE", "switch_loses_a_member_later");
     };
     suite.in_prepared_processes(1, prepare, || {
         let world = World::new(suite.setup(2).forcing(Nvls).builder().connect_all(2).unwrap(), None, false);
@@ -76,7 +85,11 @@ fn a_member_that_leaves_the_switch_fails_the_call(suite: &Suite) -> Outcome {
         let stages = world.stages(&case);
         world.each(|player| {
             let batch = stages[player.index].load(&case);
-            assert_error(batch.enqueue(player).and(player.finish()), ErrorKind::PeerLost, &["multicast object"]);
+            assert_error(
+                batch.enqueue(player).and(player.finish()),
+                ErrorKind::PeerLost,
+                &["multicast object"],
+            );
             batch.check_poisoned();
         });
     })
