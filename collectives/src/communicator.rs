@@ -159,6 +159,11 @@ impl Communicator {
         self.hub.check_for_caller()
     }
 
+    /// Passes on the outcome of a call that launches nothing. Its error may be how the program learns of a failure.
+    pub(crate) fn showing<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| _ = self.status())
+    }
+
     /// Waits for all that is queued on `stream`, and returns [`Self::status`].
     ///
     /// # Safety
@@ -166,7 +171,9 @@ impl Communicator {
     pub unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         if let Err(error) = unsafe { self.device().executor().synchronize(stream) } {
+            // The device runs nothing more, so it will not do its part in anything.
             self.hub.fail(error);
+            self.hub.leave();
         }
         self.status()
     }
@@ -182,9 +189,14 @@ impl Communicator {
     /// Like [`Self::abort`], on this rank alone. To the others it is as if it had dropped the
     /// communicator: they finish the calls in which it has done its part, and fail in those that need it.
     pub fn leave(&self) {
-        self.release_streams();
-        self.hub.leave();
-        Windows::close_all(&self.hub);
+        leave(&self.hub);
+    }
+
+    /// [`Self::leave`] for a thread that does not hold the communicator. It also ends the wait in
+    /// [`Self::close`], and does nothing afterwards.
+    pub fn leaver(&self) -> impl Fn() + Send + Sync + use<> {
+        let hub = Arc::downgrade(&self.hub);
+        move || hub.upgrade().iter().for_each(|hub| leave(hub))
     }
 
     /// Lets the streams that failed calls [hold](Config::hold) go on, now and later.
@@ -247,6 +259,12 @@ impl Communicator {
         let stream = self.device().executor().create_stream()?;
         Ok(self.own_stream.get_or_init(|| stream).stream())
     }
+}
+
+fn leave(hub: &Hub) {
+    hub.status().hold(Duration::ZERO);
+    hub.leave();
+    Windows::close_all(hub);
 }
 
 impl Drop for Communicator {

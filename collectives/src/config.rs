@@ -22,6 +22,8 @@ pub struct Membership {
     pub size: usize,
     /// The longest that any one wait may last, in set-up and afterwards.
     pub timeout: Duration,
+    /// Whether this rank, once it has reached the meeting point, waits for the others with no deadline.
+    pub patient: bool,
     /// The network interface at which other ranks reach this one. By default it is the one that
     /// routes to the meeting point.
     pub interface: Option<String>,
@@ -57,7 +59,7 @@ impl Membership {
     }
 
     fn new(meeting: Meeting, rank: Rank, size: usize) -> Self {
-        Self { rank, size, timeout: Self::DEFAULT_TIMEOUT, interface: None, meeting }
+        Self { rank, size, timeout: Self::DEFAULT_TIMEOUT, patient: false, interface: None, meeting }
     }
 }
 
@@ -84,11 +86,14 @@ pub struct Config {
     /// Where a failure saves the last calls, as a Chrome trace.
     pub trace_folder: Option<PathBuf>,
     /// Whether a call waits for as long as its peers live. The timeout then bounds only the wait for ranks that
-    /// have not joined, or that do not answer.
+    /// do not answer.
     pub patient: bool,
     /// For how long a failed call holds its stream, unless the program aborts, leaves, shrinks or drops the
     /// communicator first. The stream then ends in a device error. With zero it goes on at once.
     pub hold: Duration,
+    /// Whether a graph's replays are ordered with the communicator's other launches. That takes event nodes, which
+    /// the body of a conditional node and a graph that the device launches cannot have.
+    pub graph_mixing: bool,
     /// Where sequence numbers start, so that tests can reach their wrap. A multiple of 256.
     #[doc(hidden)]
     pub sequence_origin: u64,
@@ -109,6 +114,7 @@ impl Config {
             trace_folder: None,
             patient: false,
             hold: Duration::ZERO,
+            graph_mixing: true,
             sequence_origin: 0,
         }
     }

@@ -19,7 +19,7 @@ pub(crate) fn of_fault(hub: &Hub, fault: &Fault) -> Error {
         (Cause::Overlap, _) => {
             let message = format!("{} overlapped another launch on the same communicator", call(fault.ours));
             Error::new(ErrorKind::Busy, message)
-                .with_hint("within one graph, order all calls of a communicator")
+                .with_hint("with graph mixing off, order each replay after the communicator's other work")
         }
         (Cause::Withdrawn, peer) => {
             let who = peer

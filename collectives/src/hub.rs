@@ -18,16 +18,13 @@ use weftline_hal_core::{
 };
 
 use crate::config::Config;
-use crate::control::{Control, Directory, Handler};
+use crate::control::{Control, Directory, FOR_EVER, Handler};
 use crate::diagnosis;
 use crate::engine::{CallLog, Targets};
 use crate::memory::{Imports, Windows};
 use crate::recorder::{FlightRecorder, Report};
 use crate::regroup::{CheckIn, Roll};
 use crate::watch::{Wait, Watch};
-
-/// A deadline that never comes, and that still fits every clock.
-const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -162,6 +159,14 @@ impl Hub {
         lock(&self.departures).get(&rank).copied()
     }
 
+    /// A rank that has been gone for longer than `age`.
+    pub fn departed_before(&self, age: Duration) -> Option<Rank> {
+        lock(&self.departures)
+            .iter()
+            .find(|(_, departure)| departure.noticed.elapsed() > age)
+            .map(|(&rank, _)| rank)
+    }
+
     /// Gives every rank every rank's value, or the error of the first rank that has one.
     pub fn agree<T: Serialize + DeserializeOwned>(&self, stage: &str, outcome: Result<T>) -> Result<Vec<T>> {
         let outcome = outcome.map_err(|error| error.during(stage).on_rank(self.rank));
@@ -227,8 +232,9 @@ impl Hub {
     pub fn leave(&self) {
         if self.check().is_ok() {
             self.stop(diagnosis::aborted(), false);
-            self.announce(&Notice::Left);
         }
+        // Even after a failure, peers may be waiting for this rank's device to let go of their buffers.
+        self.announce(&Notice::Left);
     }
 
     fn stop(&self, error: Error, is_everyones: bool) -> Error {

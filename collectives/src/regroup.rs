@@ -70,11 +70,15 @@ impl Communicator {
     /// Makes a communicator of the ranks that give the same `colour`, ordered by `key` and then by their
     /// rank here. Every rank calls this; one with no colour gets none. Settings are inherited.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+        self.showing(self.divide(colour, key))
+    }
+
+    fn divide(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
         let turn = self.take_turn()?;
         self.status()?;
         let (hub, wish) = (&self.hub, (colour, key));
         let wishes = match hub.call_timeout > hub.timeout {
-            true => hub.control.all_gather_patiently("splitting", wish, &|| fail_if_one_is_silent(hub))?,
+            true => hub.control.all_gather_patiently("splitting", wish, &mut probe(hub))?,
             false => hub.control.all_gather("splitting", wish)?,
         };
         let mut members: Vec<Rank> =
@@ -115,18 +119,33 @@ impl Communicator {
     }
 }
 
-/// Fails the communicator if a rank does not answer within the timeout. Rank 0 asks all others, and they ask rank 0.
-fn fail_if_one_is_silent(hub: &Hub) {
-    let (directory, size) = (hub.control.directory(), hub.control.peers().len() as u32);
-    let is_silent = |&rank: &Rank| {
-        Question::Waiting
-            .put::<Answer>(&directory, rank, hub.timeout)
-            .is_err_and(|error| error.kind() == ErrorKind::Timeout)
-    };
-    if let Some(rank) = if hub.rank.0 == 0 { 1..size } else { 0..1 }.map(Rank).find(is_silent) {
-        let message =
-            format!("splitting: {} does not answer: it is stopped or cut off", hub.control.describe(rank));
-        hub.fail(Error::new(ErrorKind::Timeout, message).with_peer(rank));
+/// Says whether a split with no deadline is still worth waiting for. Each time that the timeout has passed, rank 0
+/// asks all others whether they live, and they ask rank 0.
+fn probe(hub: &Hub) -> impl FnMut() -> Result<()> {
+    let (directory, size, mut asked) =
+        (hub.control.directory(), hub.control.peers().len() as u32, Instant::now());
+    move || {
+        hub.check()?;
+        let fail = |kind, rank, fate| {
+            let message = format!("splitting: {} {fate}", hub.control.describe(rank));
+            Err(hub.fail(Error::new(kind, message).with_peer(rank)))
+        };
+        // A rank that has left lately may have had the outcome first.
+        if let Some(rank) = hub.departed_before(GRACE) {
+            return fail(ErrorKind::PeerLost, rank, "has left");
+        }
+        if asked.elapsed() < hub.timeout {
+            return Ok(());
+        }
+        asked = Instant::now();
+        let is_silent = |&rank: &Rank| {
+            let answer = Question::Waiting.put::<Answer>(&directory, rank, hub.timeout);
+            answer.is_err_and(|error| error.kind() == ErrorKind::Timeout)
+        };
+        let silent = if hub.rank.0 == 0 { 1..size } else { 0..1 }.map(Rank).find(is_silent);
+        silent.map_or(Ok(()), |rank| {
+            fail(ErrorKind::Timeout, rank, "does not answer: it is stopped or cut off")
+        })
     }
 }
 

@@ -24,7 +24,7 @@ INLINE void hold(const Worker& w) {
 #pragma unroll 1
     for (u64 start = peek<u64>(w.clock), grace; (grace = peek<u64>(w.batch().status + status::HOLD)) != 0; refresh()) {
         // SPIR-V has no trap. A store to an address that is never mapped makes the driver report a lost device.
-        if (peek<u64>(w.clock) - start > grace) poke<u32>(BLOCK, 0);
+        if (peek<u64>(w.clock) - start > grace) return poke<u32>(BLOCK, 0);
     }
 }
 

@@ -15,9 +15,6 @@ namespace desk {
 constexpr u32 ASKED = 0, ANSWER = 64, COUNT = 128, COPIES = 136;
 }
 
-// After a failure, how long the kernel still waits for the engines to let go of the buffers.
-constexpr u64 LAST_WAIT_NS = 10'000'000'000;
-
 INLINE u64 list_copies(const Worker& w, u64 first) {
     Words plan = w.image + w.job().direct.plan_at;
     Words steps = plan + Lane{plan[0]}.steps_at(), transfers = steps + 1;
@@ -51,8 +48,9 @@ INLINE void ferry(const Worker& w) {
     release();
     auto is_answered = [&] { return peek<u64>(base + desk::ANSWER) >> 1 == number; };
     if (!await(w, NOBODY, is_answered)) {
+        // The engines write this rank's output, so even a failed launch outlasts them. They wait for nobody.
 #pragma unroll 1
-        for (u64 start = peek<u64>(w.clock); !is_answered() && peek<u64>(w.clock) - start < LAST_WAIT_NS;) refresh();
+        while (!is_answered()) refresh();
         return;
     }
     acquire();

@@ -42,6 +42,10 @@ pub struct State {
     failure: Option<Error>,
     /// Whether it was stopped on purpose, to be shrunk or destroyed. That is no error.
     is_revoked: bool,
+    /// Whether a function has given the program the communicator's failure.
+    has_shown_failure: bool,
+    /// Stops the communicator, also while a task is closing it.
+    leaver: Option<Arc<dyn Fn() + Send + Sync>>,
     /// How many tasks have been started, and how many have ended. They run in that order.
     started: u64,
     ended: u64,
@@ -72,12 +76,16 @@ impl Comm {
         COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.id);
     }
 
-    /// The error, and the last calls of the communicator whose failure it is.
+    /// The error, and the last calls of the communicator whose failure it is. It is for an error that the program gets.
     pub fn diagnose(error: &Error) -> String {
         let comms = Vec::from_iter(COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned());
-        let mut communicators = comms.iter().filter_map(|comm| comm.state().communicator.clone());
-        let failed = communicators.find(|communicator| communicator.status().err().as_ref() == Some(error));
-        failed.map_or_else(|| error.to_string(), |communicator| communicator.report().to_string())
+        let mut communicators =
+            comms.iter().filter_map(|comm| Some((comm, comm.state().communicator.clone()?)));
+        let failed =
+            communicators.find(|(_, communicator)| communicator.status().err().as_ref() == Some(error));
+        let Some((comm, communicator)) = failed else { return error.to_string() };
+        comm.state().has_shown_failure = true;
+        communicator.report().to_string()
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -90,7 +98,7 @@ impl Comm {
         self.changed.wait_while(self.state(), is_early).unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The state once no task is left. Each is bounded by the communicator's timeout.
+    /// The state once no task is left.
     fn settled(&self) -> MutexGuard<'_, State> {
         let is_busy = |state: &mut State| state.ended < state.started && state.failure.is_none();
         self.changed.wait_while(self.state(), is_busy).unwrap_or_else(PoisonError::into_inner)
@@ -121,24 +129,30 @@ impl Comm {
         let mut state = self.state();
         // It may have been aborted while it was connecting.
         if state.failure.is_none() {
+            state.leaver = Some(Arc::new(communicator.leaver()));
             (state.place, state.communicator) = (Some(place_of(&communicator)), Some(Arc::new(communicator)));
         }
     }
 
     /// Ends the communicator's work on every rank, and leaves it fit to be shrunk.
     pub fn revoke(&self) -> Result<()> {
-        let communicator = self.settled().survivor()?;
+        // A task may be waiting for other ranks, until this stops it.
+        let present = self.state().communicator.clone();
+        let communicator = present.map_or_else(|| self.settled().survivor(), Ok)?;
         self.state().is_revoked = true;
         communicator.abort();
         Ok(())
     }
 
-    /// Ends what is waiting for the handle, and returns its communicator.
-    pub fn fail(&self, error: Error) -> Option<Arc<Communicator>> {
+    /// Ends this rank's work and what is waiting for the handle, and returns its communicator.
+    pub fn abort(&self) -> Option<Arc<Communicator>> {
         let mut state = self.state();
-        state.failure.get_or_insert(error);
+        state.failure.get_or_insert(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
         self.changed.notify_all();
-        state.communicator.take()
+        let (leaver, communicator) = (state.leaver.take(), state.communicator.take());
+        drop(state);
+        leaver.inspect(|leave| leave());
+        communicator
     }
 
     /// Reserves the next place in the order of tasks.
@@ -170,6 +184,11 @@ fn place_of(communicator: &Communicator) -> [c_int; 2] {
 }
 
 impl State {
+    /// Whether the program has no reason to take the communicator's results for good.
+    pub fn is_known_to_have_failed(&self) -> bool {
+        self.has_shown_failure || self.is_revoked || self.failure.is_some()
+    }
+
     /// The communicator, even if a task has failed.
     fn survivor(&self) -> Result<Arc<Communicator>> {
         self.communicator.clone().map_or_else(|| self.communicator(), Ok)

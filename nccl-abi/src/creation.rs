@@ -68,6 +68,10 @@ unsafe fn init_rank(
     let (size, rank) = (count(size, "the number of ranks", 1)?, count(rank, "the rank", 0)?);
     // SAFETY: the caller's promise.
     let (id, config) = (UniqueId::from_bytes(&id.0)?, unsafe { Config::read(config) }?);
+    // Whoever can write to the program's store could have put the id of a meeting of their own there.
+    if !id.is_for_user() {
+        return Err(Error::invalid("the unique id does not come from ncclGetUniqueId"));
+    }
     let (comm, outcome) = connect(id, rank, size, settings::current_device()?, &config);
     hand_out(out, &comm, outcome)
 }
@@ -94,7 +98,7 @@ fn descend(
 exports! {
     fn ncclGetUniqueId(id: Out<'_, RawId>) {
         let id = required(id, "uniqueId")?;
-        let made = settings::interface()?.map_or_else(UniqueId::new, |name| UniqueId::on_interface(&name))?;
+        let made = UniqueId::for_user(settings::interface()?.as_deref())?;
         id.write(RawId(*made.as_bytes()));
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftline::hal::reaper::outlasts;
-use weftline::{Communicator, Error, ErrorKind, Result};
+use weftline::{Communicator, Error, Result};
 
 use crate::boundary::{Code, Out, exports, remember, required};
 use crate::comm::{Booking, Comm, CommId};
@@ -21,10 +21,9 @@ fn close(task: &Booking) -> Result<()> {
 /// something that is stuck.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
 
-/// Stops the communicator at once, and leaves it to a thread to drop. In a group the wait for that comes at the end,
-/// when all its communicators have been stopped.
-fn abort(communicator: Arc<Communicator>) -> Result<()> {
-    communicator.leave();
+/// Leaves an aborted communicator to a thread to drop. In a group the wait for that comes at the end, when all its
+/// communicators have been stopped.
+fn discard(communicator: Arc<Communicator>) -> Result<()> {
     let thread = std::thread::Builder::new().name("weftline-nccl".into()).spawn(move || drop(communicator));
     let thread = thread.map_err(|cause| Error::system("starting a thread", cause))?;
     let deadline = Instant::now() + ABORT_WAIT;
@@ -43,10 +42,11 @@ exports! {
         // Like `free`, it takes null.
         if comm != CommId::default() {
             let comm = Comm::get(comm)?;
-            // Nothing could be done about a failure now, and the memory has been released either way.
+            let is_known = comm.state().is_known_to_have_failed();
             let outcome = comm.book().serve(close);
-            outcome.unwrap_or_else(|error| remember(format!("ncclCommDestroy: {error}")));
             comm.retire();
+            // The memory has been released either way. This may be the program's last chance to hear of a failure.
+            outcome.or_else(|error| if is_known { Ok(()) } else { Err(error) })?;
         }
         Ok(())
     }
@@ -56,8 +56,7 @@ exports! {
             let comm = Comm::get(comm)?;
             comm.retire();
             // PyTorch and cudarc abort as their ordinary way out, while peers may be in their last call.
-            let communicator = comm.fail(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
-            communicator.map_or(Ok(()), abort)?;
+            comm.abort().map_or(Ok(()), discard)?;
         }
         Ok(())
     }

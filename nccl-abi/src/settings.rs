@@ -105,6 +105,11 @@ impl Config {
         if variable("WEFTLINE_HOLD").is_none() {
             builder = builder.hold(HOLD);
         }
+        if let (Some(mixes), None) =
+            (number("NCCL_GRAPH_MIXING_SUPPORT", UNSET, 0..=1)?, variable("WEFTLINE_GRAPH_MIXING"))
+        {
+            builder = builder.graph_mixing(mixes == 1);
+        }
         if let Some(name) = interface()? {
             builder = builder.interface(name);
         }

@@ -237,9 +237,22 @@ static void one_thread(void) {
     REFUSED(ncclGetUniqueId(&id), ncclInvalidArgument, "=absent0 matches none of");
 }
 
+/* PyTorch leaves the id where anyone can read it, so it must not be enough to join. */
+static void stranger(void) {
+    ncclUniqueId id;
+    ncclComm_t comm;
+    OK(ncclGetUniqueId(&id));
+    char* ours = strdup(getenv("WEFTLINE_TOKEN"));
+    setenv("WEFTLINE_TOKEN", "theirs", 1);
+    REFUSED(ncclCommInitRank(&comm, 1, id, 0), ncclInvalidUsage, "WEFTLINE_TOKEN");
+    setenv("WEFTLINE_TOKEN", ours, 1), free(ours);
+    OK(ncclCommInitRank(&comm, 1, id, 0)), OK(ncclCommDestroy(comm));
+}
+
 int main(void) {
     setenv("WEFTLINE_BACKEND", "host", 1), setenv("WEFTLINE_TIMEOUT", "60", 1), setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
     processes();
     one_thread();
+    stranger();
     puts("libnccl: every check passed");
 }

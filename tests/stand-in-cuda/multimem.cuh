@@ -16,10 +16,15 @@
 #undef load_switched_word
 #undef load_switched_pair
 
-// PTX does not say what the switch's minimum and maximum make of a NaN, so a test can have them lose it.
+// PTX does not say what the switch's minimum and maximum make of a NaN, or its sum of a subnormal, so a test can have
+// them lose those.
 template <typename Format, u32 OP, bool SIGNED = false>
 u64 load_switched_word(u64 address) {
     u64 word = load_replicas<Format, OP, SIGNED>(address);
+    if (std::is_same_v<Format, Single> && has_trouble("switch_flushes_subnormals")) {
+        for (u32 at = 0; at < 64; at += 32)
+            if ((word >> at & 0x7f800000) == 0) word &= ~(0x7fffffull << at);
+    }
     if (Format::BITS != 16 || OP == SUM || !has_trouble("switch_drops_nan")) return word;
     for (u32 at = 0; at < 64; at += 16)
         if (u16(word >> at) == 0x7fff) word &= ~(0xffffull << at);

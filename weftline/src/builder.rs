@@ -26,6 +26,7 @@ pub struct Builder {
     timeout: Option<Duration>,
     patient: bool,
     hold: Option<Duration>,
+    graph_mixing: Option<bool>,
     disabled: Option<Features>,
     reproducible: Option<bool>,
     scratch: Option<Bytes>,
@@ -96,8 +97,8 @@ impl Builder {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Whether calls and splits wait for as long as their peers live, with warnings. The timeout then bounds only
-    /// the wait for a rank that has not joined, or that does not answer. It is off by default.
+    /// Whether joining, calls and splits wait for late ranks with no deadline, and only warn of them. The timeout
+    /// then bounds the wait for a rank that has joined and does not answer. It is off by default.
     pub fn patient(self, patient: bool) -> Self {
         Self { patient, ..self }
     }
@@ -106,6 +107,12 @@ impl Builder {
     /// the stream ends in a device error instead. By default it goes on at once (`WEFTLINE_HOLD`, in seconds).
     pub fn hold(self, grace: Duration) -> Self {
         Self { hold: Some(grace), ..self }
+    }
+
+    /// Whether a graph's replays are ordered with the communicator's other launches, as they are by default
+    /// (`WEFTLINE_GRAPH_MIXING`). Turn it off only for a graph that cannot have event nodes, and order them yourself.
+    pub fn graph_mixing(self, graph_mixing: bool) -> Self {
+        Self { graph_mixing: Some(graph_mixing), ..self }
     }
 
     /// What must not be used (`WEFTLINE_DISABLE`).
@@ -253,6 +260,7 @@ impl Builder {
     fn join(&self, mut membership: Membership, seat: Seat) -> Result<Communicator> {
         environment::warn_of_unknown_names();
         let mut configure = || {
+            membership.patient = self.patient;
             membership.interface = setting(self.interface.clone(), "IFACE", text)?;
             membership.timeout = setting(self.timeout, "TIMEOUT", seconds)?.unwrap_or(membership.timeout);
             self.config(seat)
@@ -294,6 +302,7 @@ impl Builder {
         config.trace_folder = setting(self.trace_folder.clone(), "TRACE_DIR", |path| Ok(path.into()))?;
         (config.patient, config.hold) =
             (self.patient, setting(self.hold, "HOLD", seconds)?.unwrap_or_default());
+        config.graph_mixing = setting(self.graph_mixing, "GRAPH_MIXING", flag)?.unwrap_or(true);
         config.sequence_origin = self.sequence_origin;
         Ok(config)
     }

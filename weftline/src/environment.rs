@@ -11,6 +11,7 @@ const KNOWN: &[&str] = &[
     "ALGO",
     "BACKEND",
     "DISABLE",
+    "GRAPH_MIXING",
     "HOLD",
     "IFACE",
     "LOCAL_RANK",

@@ -46,6 +46,7 @@ pub fn test_exports(folder: &Path) -> Result<()> {
     shell::run(
         Command::new(folder.join("exports"))
             .env("LD_LIBRARY_PATH", folder.join("lib"))
+            .env("WEFTLINE_TOKEN", "ours")
             .env("NCCL_DEBUG", "NONE"),
     )
 }

@@ -33,7 +33,11 @@ pub fn test_cuda(suite: &Path, filter: Option<&str>) -> Result<()> {
         let libraries = std::env::join_paths([&folder, suite.parent().unwrap_or(Path::new("."))])?;
         for program in ["nccl_from_cudarc", "nccl_failures"] {
             let mut command = Command::new(suite.with_file_name(program));
-            shell::run(command.env("LD_LIBRARY_PATH", &libraries).env("WEFTLINE_IFACE", "lo"))?;
+            shell::run(
+                command
+                    .env("LD_LIBRARY_PATH", &libraries)
+                    .envs([("WEFTLINE_IFACE", "lo"), ("WEFTLINE_TOKEN", "ours")]),
+            )?;
         }
     }
     if filter.is_none() {

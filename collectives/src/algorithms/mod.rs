@@ -46,6 +46,12 @@ impl Request {
         self.uneven && self.collective == Collective::AllToAll
     }
 
+    /// Whether the domains pass an empty message round. In a rooted call a rank may only send, and so would never
+    /// see the signature of one that has another root.
+    pub fn needs_cross_check(&self, survey: &Survey) -> bool {
+        self.collective.is_rooted() && survey.domains > 1
+    }
+
     /// Whether one-shot and two-shot plans of this are [duplex](Outline::duplex).
     fn is_duplex(&self, survey: &Survey) -> bool {
         survey.is_one_host && !self.packets && !self.collective.is_rooted() && !self.is_ragged()

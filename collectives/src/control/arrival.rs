@@ -49,7 +49,7 @@ pub(super) struct Journey<'a> {
     target: String,
     job: &'a str,
     secret: [u8; 32],
-    /// What `secret` is derived from, if there is neither an id nor a token.
+    /// What `secret` is derived from, if that is the user's secret.
     user: Option<UserSecret>,
     interface: Option<IpAddr>,
     pub deadline: Instant,
@@ -60,16 +60,15 @@ pub(super) struct Journey<'a> {
 
 impl<'a> Journey<'a> {
     pub fn new(options: &'a JoinOptions) -> Result<Self> {
-        let (target, job, secret, user) = match &options.meeting {
-            Meeting::Id(id) => (id.address().to_string(), "", id.secret(), None),
-            Meeting::Root { address, token, job } => {
-                let user = token.is_empty().then(UserSecret::get).transpose();
-                let user = user.map_err(|error| error.on_rank(options.rank))?;
-                let key = user.as_ref().map_or(token, |user| &user.digits);
-                let secret = auth::derive(key.as_bytes(), format!("root{job}").as_bytes());
-                (address.trim().into(), job.as_str(), secret, user)
-            }
+        let (target, job, key) = match &options.meeting {
+            Meeting::Id(id) => (id.address().to_string(), "", id.key()),
+            Meeting::Root { address, token, job } => (
+                address.trim().into(),
+                job.as_str(),
+                UserSecret::derive(token, format!("root{job}").as_bytes()),
+            ),
         };
+        let (secret, user) = key.map_err(|error| error.on_rank(options.rank))?;
         let interface = options.interface.as_deref().map(interface_address).transpose()?;
         let (deadline, warn_at) = (after(options.timeout), Some(after(QUIET)));
         Ok(Self { options, target, job, secret, user, interface, deadline, warn_at, hosted: None })
@@ -116,11 +115,7 @@ impl<'a> Journey<'a> {
 
     /// Opens the meeting. With no file to hold the secret, this host's ranks must get it from here.
     fn host(&mut self, listener: Socket, port: u16) -> Result<()> {
-        let has_no_file = self.user.as_ref().is_some_and(|user| user.file.is_err());
-        let handover = has_no_file.then(|| Handover::offer(self.job, port, self.secret)).transpose();
-        let handover = handover.map_err(|cause| {
-            Error::system("offering a secret to this host's ranks", cause).with_hint("set WEFTLINE_TOKEN")
-        })?;
+        let handover = Handover::unless_saved(self.user.as_ref(), self.job, port, self.secret)?;
         self.hosted =
             Some(meeting_point::open(listener, self.secret, handover, Some(self.deadline + GRACE))?);
         Ok(())
@@ -185,6 +180,9 @@ impl<'a> Journey<'a> {
             Ok((listeners, peer)) => (listeners, peer, None),
             Err(error) => (Vec::new(), Peer::this((ip, 0).into(), 0), Some(error)),
         };
+        if self.options.patient && self.options.rank.index() < self.options.size {
+            self.deadline = after(super::FOR_EVER);
+        }
         let arrival = Arrival {
             rank: self.options.rank,
             size: self.options.size,
@@ -239,15 +237,22 @@ impl<'a> Journey<'a> {
         let attempt = format!("joining the meeting at {}", self.target);
         let error = |kind, hint: &str| Error::new(kind, format!("{attempt}: {cause}")).with_hint(hint);
         let by_id = matches!(self.options.meeting, Meeting::Id(_));
+        let is_for_user = matches!(self.options.meeting, Meeting::Id(id) if id.is_for_user());
         Setback::Final(match (cause.kind(), cause.raw_os_error()) {
             (IoKind::Unsupported, None) => {
                 error(ErrorKind::Mismatch, "use the same Weftline release on every rank")
             }
             // An id's listener is older than the id, so it is not merely late.
-            _ if by_id && auth::is_refusal(&cause) => error(
-                ErrorKind::Network,
-                "an id serves one communicator, and the process that made it must still be running",
-            ),
+            (kind, _)
+                if by_id
+                    && auth::is_refusal(&cause)
+                    && !(is_for_user && kind == IoKind::PermissionDenied) =>
+            {
+                error(
+                    ErrorKind::Network,
+                    "an id serves one communicator, and the process that made it must still be running",
+                )
+            }
             (IoKind::PermissionDenied, None) => match &self.user {
                 Some(user) => error(ErrorKind::Mismatch, &user.remedy()),
                 None => error(

@@ -3,13 +3,14 @@
 //! Rank 0 hands its secret out over a Unix socket. The kernel tells each end which user the other is, so
 //! no other user can take the secret, or pass one off as rank 0's.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
-use weftline_hal_core::auth;
+use weftline_hal_core::{Error, Result, auth};
 
 use super::socket::{self, Place, Socket};
+use super::user_secret::UserSecret;
 
 /// Rank 0's side.
 pub(super) struct Handover {
@@ -18,9 +19,17 @@ pub(super) struct Handover {
 }
 
 impl Handover {
-    /// Offers `secret` to this user's ranks of `job`, whose root has `port`.
-    pub fn offer(job: &str, port: u16, secret: [u8; 32]) -> io::Result<Self> {
-        Ok(Self { listener: Socket::listen(place(job, port))?, secret })
+    /// Offers `secret` to this user's ranks of `job`, whose root has `port`, if it comes from a `user` with no file.
+    pub fn unless_saved(
+        user: Option<&UserSecret>,
+        job: &str,
+        port: u16,
+        secret: [u8; 32],
+    ) -> Result<Option<Self>> {
+        let listen = |_| Socket::listen(place(job, port)).map(|listener| Self { listener, secret });
+        user.filter(|user| user.file.is_err()).map(listen).transpose().map_err(|cause| {
+            Error::system("offering a secret to this host's ranks", cause).with_hint("set WEFTLINE_TOKEN")
+        })
     }
 
     /// What to wait for before the next [`Self::serve`].

@@ -9,9 +9,11 @@ use std::sync::{Mutex, PoisonError};
 use weftline_hal_core::auth::{self, WIRE_VERSION};
 use weftline_hal_core::{Error, Result};
 
+use super::handover::Handover;
 use super::interface::{best_address, interface_address};
 use super::meeting_point::{self, Hosted};
 use super::socket::{Place, Socket};
+use super::user_secret::UserSecret;
 
 const SIZE: usize = 128;
 const MAGIC: &[u8; 8] = b"WEFTLINE";
@@ -19,6 +21,8 @@ const VERSION: Range<usize> = 8..10;
 const PORT: Range<usize> = 10..12;
 /// IPv4 is held in its IPv6-mapped form.
 const IP: Range<usize> = 12..28;
+/// 1 if the id admits only its maker's user.
+const FOR_USER: usize = 28;
 const SECRET: Range<usize> = 32..64;
 const CHECKSUM: Range<usize> = 120..SIZE;
 
@@ -38,11 +42,19 @@ impl UniqueId {
     /// It listens on the interface that `WEFTLINE_IFACE` names, or else on the one that other hosts most
     /// likely reach. A background thread serves it until all ranks have met or it has failed.
     pub fn new() -> Result<Self> {
-        let named = std::env::var_os("WEFTLINE_IFACE").unwrap_or_default();
-        match named.to_string_lossy().trim() {
-            "" => Self::on_address(best_address()?),
-            name => Self::on_interface(name),
-        }
+        Self::on_address(default_address()?)
+    }
+
+    /// Opens a meeting for an id that strangers may read or replace on its way, as in PyTorch's store. A rank then
+    /// needs the id, and also this process's `WEFTLINE_TOKEN` or else its user's secret file. It should accept no id
+    /// that [is not of this sort](Self::is_for_user).
+    pub fn for_user(interface: Option<&str>) -> Result<Self> {
+        Self::open(interface.map_or_else(default_address, interface_address)?, true)
+    }
+
+    /// Whether the id comes from [`Self::for_user`].
+    pub fn is_for_user(&self) -> bool {
+        self.0[FOR_USER] != 0
     }
 
     /// Opens a meeting on one of this host's network interfaces.
@@ -52,14 +64,20 @@ impl UniqueId {
 
     /// Opens a meeting on one of this host's addresses.
     pub fn on_address(ip: IpAddr) -> Result<Self> {
+        Self::open(ip, false)
+    }
+
+    fn open(ip: IpAddr, is_for_user: bool) -> Result<Self> {
         if ip.is_unspecified() {
             return Err(Error::invalid(format!("ranks cannot meet at {ip}"))
                 .with_hint("give an address of this host that all of them reach"));
         }
         let failed = |cause| Error::system(format_args!("listening for ranks on {ip}"), cause);
         let listener = Socket::listen(Place::Tcp((ip.to_canonical(), 0).into())).map_err(failed)?;
-        let id = Self::encode(listener.local_address().map_err(failed)?, auth::random()?);
-        let meeting = meeting_point::open(listener, id.secret(), None, None)?;
+        let id = Self::encode(listener.local_address().map_err(failed)?, auth::random()?, is_for_user);
+        let (key, user) = id.key()?;
+        let handover = Handover::unless_saved(user.as_ref(), "", id.address().port(), key)?;
+        let meeting = meeting_point::open(listener, key, handover, None)?;
         let pid = std::process::id();
         let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
         hosted.retain(|(owner, _, meeting)| *owner != pid || !meeting.is_finished());
@@ -109,6 +127,14 @@ impl UniqueId {
         self.field(SECRET)
     }
 
+    /// What admits a rank, and the user's secret if that is part of it.
+    pub(super) fn key(&self) -> Result<([u8; 32], Option<UserSecret>)> {
+        if !self.is_for_user() {
+            return Ok((self.secret(), None));
+        }
+        UserSecret::derive(&variable("WEFTLINE_TOKEN"), &self.secret())
+    }
+
     /// The meeting's thread, for the first caller in the process that runs it.
     pub(super) fn take_hosted(&self) -> Option<Hosted> {
         let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -116,7 +142,7 @@ impl UniqueId {
         Some(hosted.swap_remove(index).2)
     }
 
-    pub(super) fn encode(address: SocketAddr, secret: [u8; 32]) -> Self {
+    pub(super) fn encode(address: SocketAddr, secret: [u8; 32], is_for_user: bool) -> Self {
         let ip = match address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
@@ -126,6 +152,7 @@ impl UniqueId {
         bytes[VERSION].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         bytes[PORT].copy_from_slice(&address.port().to_le_bytes());
         bytes[IP].copy_from_slice(&ip.octets());
+        bytes[FOR_USER] = is_for_user.into();
         bytes[SECRET].copy_from_slice(&secret);
         let checksum = Self(bytes).checksum();
         bytes[CHECKSUM].copy_from_slice(&checksum);
@@ -139,6 +166,17 @@ impl UniqueId {
     fn checksum(&self) -> [u8; 8] {
         let digest = auth::derive(b"checksum", &self.0[..CHECKSUM.start]);
         std::array::from_fn(|i| digest[i])
+    }
+}
+
+fn variable(name: &str) -> String {
+    std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().into()
+}
+
+fn default_address() -> Result<IpAddr> {
+    match variable("WEFTLINE_IFACE").as_str() {
+        "" => best_address(),
+        name => interface_address(name),
     }
 }
 

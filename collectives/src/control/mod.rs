@@ -47,6 +47,9 @@ use self::wire::{Contribution, MAX_RANKS, check_size};
 /// How long past its deadline a rank waits to be told who is missing.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
 
+/// A deadline that never comes, and that still fits every clock.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
 /// How long a wait may last before a warning says who is missing.
 pub(crate) fn warning_time(timeout: Duration) -> Duration {
     (timeout / 4).min(Duration::from_secs(30))
@@ -71,6 +74,8 @@ pub(crate) struct JoinOptions {
     pub size: usize,
     /// Bounds the meeting, and each gather and request.
     pub timeout: Duration,
+    /// Whether a rank that has reached the meeting point waits there with no deadline.
+    pub patient: bool,
     pub interface: Option<String>,
 }
 
@@ -194,13 +199,13 @@ impl Control {
         self.gather(stage, value, None)
     }
 
-    /// Like [`Self::all_gather`], with no deadline. Each time that the timeout passes it calls `probe`, which may
-    /// fail the communicator.
+    /// Like [`Self::all_gather`], with no deadline. It calls `probe` a few times a second, and gives up at its
+    /// first error, which must be a failure of the communicator.
     pub fn all_gather_patiently<T: Serialize + DeserializeOwned>(
         &self,
         stage: &str,
         value: T,
-        probe: &dyn Fn(),
+        probe: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<T>> {
         self.gather(stage, value, Some(probe))
     }
@@ -209,7 +214,7 @@ impl Control {
         &self,
         stage: &str,
         value: T,
-        probe: Option<&dyn Fn()>,
+        mut probe: Option<&mut dyn FnMut() -> Result<()>>,
     ) -> Result<Vec<T>> {
         self.check_caller()?;
         let bytes = postcard::to_stdvec(&value)
@@ -220,9 +225,9 @@ impl Control {
         self.submit(Command::Gather(Contribution { stage: stage.into(), bytes }, deadline, reply));
         // The service thread keeps the deadline, and its end would drop the sender.
         let values = loop {
-            match answer.recv_timeout(self.timeout) {
+            match answer.recv_timeout(Duration::from_millis(100)) {
                 Ok(values) => break values?,
-                Err(mpsc::RecvTimeoutError::Timeout) => probe.into_iter().for_each(|probe| probe()),
+                Err(mpsc::RecvTimeoutError::Timeout) => probe.iter_mut().try_for_each(|probe| probe())?,
                 Err(_) => return Err(Error::new(ErrorKind::Aborted, "the control thread has ended")),
             }
         };

@@ -51,7 +51,7 @@ mod tests {
     use super::*;
 
     fn sound_inputs() -> Vec<Vec<u8>> {
-        let id = UniqueId::encode(([127, 0, 0, 1], 9).into(), [7; 32]);
+        let id = UniqueId::encode(([127, 0, 0, 1], 9).into(), [7; 32], false);
         let messages = [
             Message::Roster(vec![Peer::this(([127, 0, 0, 1], 1).into(), 2); 2]),
             Message::Event(Event::Failed { from: Rank(1), error: Error::invalid("no").with_hint("yes") }),

@@ -26,8 +26,14 @@ pub(super) struct UserSecret {
 }
 
 impl UserSecret {
+    /// A key for `purpose` from `token`, or from the user's secret if that is empty. It then gives that secret too.
+    pub fn derive(token: &str, purpose: &[u8]) -> Result<([u8; 32], Option<Self>)> {
+        let user = token.is_empty().then(Self::get).transpose()?;
+        Ok((auth::derive(user.as_ref().map_or(token, |user| &user.digits).as_bytes(), purpose), user))
+    }
+
     /// Reads the file, which is made on first use. One that is damaged, or not private, is an error.
-    pub fn get() -> Result<Self> {
+    fn get() -> Result<Self> {
         let absolute = |folder: &PathBuf| folder.is_absolute();
         let named = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(absolute);
         match named.or_else(|| Some(std::env::home_dir().filter(absolute)?.join(".config"))) {

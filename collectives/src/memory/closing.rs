@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::memory::Memory;
+use weftline_hal_core::reaper::outlasts;
 use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
 
 use super::{Pane, Registered};
@@ -18,6 +19,8 @@ use crate::hub::{Hub, Question, lock};
 
 /// How long a member has to answer, before its gates are closed for it.
 const PATIENCE: Duration = Duration::from_millis(200);
+/// How long a CPU of a healthy job may be in the middle of a put, before it is taken for stopped and not just slow.
+const HEALTHY_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a GPU may run on after its process has been killed.
 const AFTERLIFE: Duration = Duration::from_millis(500);
 
@@ -77,18 +80,21 @@ fn shut_out(hub: &Hub, panes: &[Arc<Pane>], writer: Rank) -> Result<()> {
             Ok(true) => return Ok(()),
             Ok(false) => {}
             Err(error) if error.kind() == ErrorKind::PeerLost => {
-                let death = hub.departure(writer).filter(|death| !death.clean && !memory.is_host_memory());
-                std::thread::sleep(
-                    death.map_or(Duration::ZERO, |death| AFTERLIFE.saturating_sub(death.noticed.elapsed())),
-                );
+                // Its goodbye may come after its sockets have closed. Without one it was killed.
+                let is_over = || {
+                    hub.departure(writer).is_some_and(|end| end.clean || end.noticed.elapsed() > AFTERLIFE)
+                };
+                outlasts(AFTERLIFE, || !memory.is_host_memory() && !is_over());
                 return Ok(());
             }
             Err(_) => {
+                let may_sever =
+                    memory.is_host_memory() && (hub.check().is_err() || start.elapsed() > HEALTHY_PATIENCE);
                 let mut is_shut_out = true;
                 for (pane, gate) in
                     panes.iter().filter_map(|pane| Some((pane, pane.gate_of(writer, hub.rank)?)))
                 {
-                    is_shut_out &= close_gate(memory, gate)? || sever(hub, pane, writer).is_ok();
+                    is_shut_out &= close_gate(memory, gate)? || may_sever && sever(hub, pane, writer).is_ok();
                 }
                 if is_shut_out {
                     return Ok(());
@@ -116,12 +122,13 @@ fn close_gate(memory: &dyn Memory, gate: Address) -> Result<bool> {
 }
 
 /// Takes the window's pages away from all peers. Any other registration of those pages would go on with the old
-/// ones, so its communicator fails.
+/// ones, so its communicator fails first.
 fn sever(hub: &Hub, pane: &Pane, writer: Rank) -> Result<()> {
-    // SAFETY: the range is the window, which its owner keeps allocated until it is closed.
-    let pages = unsafe { hub.device.memory().sever(pane.address, pane.target.size) }?;
+    let (memory, end) = (hub.device.memory(), pane.address + pane.target.size);
+    let page = memory.vmm()?.granularity().0 as u64;
+    let pages = Address(pane.address.0 / page * page)..Address(end.0.next_multiple_of(page));
     let name = hub.control.describe(writer);
-    for other in Registered::hubs_within(pages, &pane.registered) {
+    for other in Registered::hubs_within(pages.clone(), &pane.registered) {
         let message = format!(
             "registered memory was taken from all peers, because {name} stopped in the middle of a put to it"
         );
@@ -129,5 +136,6 @@ fn sever(hub: &Hub, pane: &Pane, writer: Rank) -> Result<()> {
             Error::new(ErrorKind::Aborted, message).with_hint("allocate new memory, and register that"),
         );
     }
-    Ok(())
+    // SAFETY: these are the window's pages, which its owner keeps allocated until it is closed.
+    unsafe { memory.sever(pages.start, Bytes((pages.end.0 - pages.start.0) as usize)) }
 }

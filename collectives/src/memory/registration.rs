@@ -126,7 +126,7 @@ impl Communicator {
         memory: Option<Keep>,
     ) -> Result<Registration> {
         let hub = &self.hub;
-        hub.check()?;
+        self.status()?;
         let number = {
             let mut registry = lock(&self.registry);
             registry.last_number += 1;

@@ -94,7 +94,7 @@ impl Pane {
 impl Communicator {
     /// Allocates a window of `len` zeroed elements. Every rank calls this, with the same type and length.
     pub fn window<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        self.open_window(self.allocate_shared::<T>(len))
+        self.showing(self.open_window(self.allocate_shared::<T>(len)))
     }
 
     /// Makes a window of memory that the caller allocated. Every rank calls this, with the same type
@@ -115,7 +115,7 @@ impl Communicator {
                 extent: Extent { device: self.device().clone(), address, len, element: PhantomData },
             })
         };
-        self.open_window(adopt())
+        self.showing(self.open_window(adopt()))
     }
 
     fn open_window<T: Element>(&self, data: Result<Buffer<T>>) -> Result<Window<T>> {

@@ -106,7 +106,8 @@ impl Facts {
         let root = if collective.is_rooted() { shape.root } else { Rank(0) };
         let keeps_means = shape.operator == Operator::Average && shape.data_type.keeps_means();
         let request = Request { collective, root, uneven: shape.uneven, packets, keeps_means };
-        let outline = arrangement.outline(&self.survey, &request)?;
+        let mut outline = arrangement.outline(&self.survey, &request)?;
+        outline.wires += if request.needs_cross_check(&self.survey) { 2 } else { 0 };
         if self.reproducible && collective.reduces() && !arrangement.folds_in_order() {
             return Err("it does not fold in rank order, as reproducible mode requires");
         }

@@ -62,9 +62,9 @@ impl Drop for Resources {
     }
 }
 
-fn join(membership: &Membership, timeout: Duration) -> Result<Control> {
+fn join(membership: &Membership, timeout: Duration, patient: bool) -> Result<Control> {
     let Membership { rank, size, interface, meeting, .. } = membership.clone();
-    Control::join(JoinOptions { meeting, rank, size, timeout, interface })
+    Control::join(JoinOptions { meeting, rank, size, timeout, patient, interface })
 }
 
 /// Tells the other ranks that this one cannot take part, so that they do not wait for it.
@@ -72,7 +72,7 @@ pub(crate) fn decline(membership: &Membership, reason: Error) -> Error {
     let reason = reason.on_rank(membership.rank);
     // The timeout itself may be what is wrong.
     let patience = if membership.timeout.is_zero() { EXCUSE_FOR } else { membership.timeout.min(EXCUSE_FOR) };
-    if let Ok(control) = join(membership, patience) {
+    if let Ok(control) = join(membership, patience, false) {
         control.fail(reason.clone());
     }
     reason
@@ -83,7 +83,7 @@ pub(crate) fn connect(membership: &Membership, config: &Config) -> Result<Ready>
         return Err(decline(membership, Error::invalid("the timeout must be more than 0")));
     }
     config.validate().map_err(|error| decline(membership, error))?;
-    let control = join(membership, membership.timeout)?;
+    let control = join(membership, membership.timeout, membership.patient)?;
     let hub = Hub::new(control, membership.rank, membership.timeout, config)?;
     // An error that only this rank has met reaches the others this way.
     run_stages(&hub, config).map_err(|error| hub.fail(error))
@@ -124,6 +124,7 @@ fn run_stages(hub: &Arc<Hub>, config: &Config) -> Result<Ready> {
     let mut binding =
         Binding::new(views, topology.member(hub.rank), hub.status_memory.clone(), hub.call_timeout, keep);
     (binding.wire, binding.switch, binding.origin) = (wire, switch, config.sequence_origin);
+    binding.orders_replays = config.graph_mixing;
     // SAFETY: `Resources` owns the arenas and the multicast binding.
     let session = unsafe { hub.device.executor().attach(binding) };
     let session = hub.vote("preparing the executor", session)??;

@@ -57,12 +57,16 @@ pub(super) fn run(
     let verdict = verdict.map_err(|error| error.on_rank(hub.rank));
     let verdicts = hub.agree("judging multicast", cleared.map(|()| verdict))?;
     let unfit = verdicts.into_iter().collect::<Result<Vec<Reductions>>>().map(|unfit| unfit.concat());
-    Ok(unfit.map(|unfit| claimed.into_iter().filter(|pair| !unfit.contains(pair)).collect()))
+    let load_of = |(data_type, operator)| match operator {
+        Operator::Average | Operator::PreMulSum => (data_type, Operator::Sum),
+        _ => (data_type, operator),
+    };
+    Ok(unfit.map(|unfit| claimed.into_iter().filter(|&pair| !unfit.contains(&load_of(pair))).collect()))
 }
 
-/// The elements at the end of a slot that try NaN and the two zeroes, in a minimum or a maximum of floats.
+/// The elements at the end of a slot of floats that try a subnormal in a sum, and otherwise NaN and the two zeroes.
 fn specials((data_type, operator): (DataType, Operator)) -> usize {
-    if data_type.is_float() && operator != Operator::Sum { 2 } else { 0 }
+    usize::from(data_type.is_float()) * if operator == Operator::Sum { 1 } else { 2 }
 }
 
 fn elements(data_type: DataType) -> usize {
@@ -74,6 +78,13 @@ fn operand(load @ (data_type, operator): (DataType, Operator), member: usize, in
     let lowest = if matches!(data_type, DataType::U32 | DataType::U64) { 0.0 } else { -2.0 };
     match (elements(data_type) - index, specials(load)) {
         (1, 2) if member == 1 => f64::NAN,
+        (1, 1) if member != 0 => 0.0,
+        (1, 1) => match data_type {
+            DataType::F16 => f16::from_bits(1).to_f64(),
+            DataType::Bf16 => bf16::from_bits(1).to_f64(),
+            DataType::F32 => f32::from_bits(1).into(),
+            _ => f64::from_bits(1),
+        },
         (2, 2) => [0.0, -0.0][member % 2],
         _ if operator == Operator::Sum => ((member + index) % 2) as f64,
         _ => lowest + ((3 * member + index) % 5) as f64,

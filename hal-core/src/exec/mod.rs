@@ -199,6 +199,8 @@ pub struct Binding {
     pub timeout: Duration,
     /// The sequence number before each channel's first: a multiple of 256.
     pub origin: u64,
+    /// Whether replays are ordered with other launches. If not, the program orders them.
+    pub orders_replays: bool,
     /// Owns the memory behind the addresses.
     pub keep: Keep,
 }
@@ -215,7 +217,7 @@ impl Binding {
         timeout: Duration,
         keep: Keep,
     ) -> Self {
-        Self { arenas, me, switch: None, status, wire: None, timeout, origin: 0, keep }
+        Self { arenas, me, switch: None, status, wire: None, timeout, origin: 0, orders_replays: true, keep }
     }
 }
 

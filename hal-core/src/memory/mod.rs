@@ -8,7 +8,6 @@ mod multicast;
 mod occupancy;
 mod vmm;
 
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
@@ -131,13 +130,13 @@ pub unsafe trait Memory: Send + Sync {
     /// As for [`Self::write`].
     unsafe fn zero(&self, target: Address, size: Bytes) -> Result<()>;
 
-    /// Moves shared memory to pages that no peer has mapped, with its contents, and gives the range that has moved:
-    /// the whole pages around the buffer. They cannot be shared again. This is how a CPU gets rid of a peer that is
+    /// Moves whole [pages](Vmm::granularity) of shared memory, with their contents, to where no peer has mapped
+    /// them. They cannot be shared again. This is how a CPU gets rid of a peer that is
     /// stopped in the middle of a put. A device that runs on while its process is stopped has no need of it.
     ///
     /// # Safety
-    /// The buffer must be writable memory of this device, and stay mapped during the call.
-    unsafe fn sever(&self, _address: Address, _size: Bytes) -> Result<Range<Address>> {
+    /// The range must be writable memory of this device, and stay mapped during the call.
+    unsafe fn sever(&self, _address: Address, _size: Bytes) -> Result<()> {
         Err(Error::unsupported("the backend cannot take memory back from its peers"))
     }
 }

@@ -22,6 +22,8 @@ pub struct Order {
     /// The id of the stream of the last eager launch, and of the one that is being made.
     streams: [Option<u64>; 2],
     graphs: Vec<Graph>,
+    /// Without it, graphs get no event nodes.
+    orders_replays: bool,
 }
 
 /// The communicator's launches in one graph.
@@ -31,15 +33,16 @@ struct Graph {
     token: Weak<Arc<Event>>,
     /// The end of the last launch that was captured.
     captured: Event,
+    has_launch: bool,
     /// The node that records [`Order::last`], and the launch that it follows.
     ending: Option<[Object; 2]>,
 }
 
 impl Order {
-    pub fn new(context: &'static Context) -> Result<Self> {
+    pub fn new(context: &'static Context, orders_replays: bool) -> Result<Self> {
         let last = Arc::new(Event::new(context)?);
         quiet::watch(&last);
-        Ok(Self { context, last, streams: [None; 2], graphs: Vec::new() })
+        Ok(Self { context, last, streams: [None; 2], graphs: Vec::new(), orders_replays })
     }
 
     /// Whether a launch or a replay may still be running.
@@ -55,7 +58,7 @@ impl Order {
         // A handle may be reused, and the per-thread stream has one for all threads. An id is unique.
         let mut id = 0;
         // A graph that is gone may have been replayed since the last launch, so it counts once more.
-        let has_graphs = !self.graphs.is_empty();
+        let has_graphs = self.orders_replays && !self.graphs.is_empty();
         while self.graphs.pop_if(|graph| graph.token.strong_count() == 0).is_some() {}
         // SAFETY: the caller's promise, and the query only writes `id`.
         unsafe {
@@ -82,17 +85,23 @@ impl Order {
     /// # Safety
     /// `stream` must be live and part of `capture`, and the context current.
     pub unsafe fn before_captured(&mut self, stream: Object, capture: Capture, binding: Keep) -> Result<()> {
-        if let Some(graph) = self.graph(capture).filter(|graph| graph.ending.is_some()) {
+        if let Some(graph) = self.graph(capture).filter(|graph| graph.has_launch) {
             // SAFETY: the caller's promise.
             return unsafe { graph.captured.hold_back(stream) };
         }
         let (token, captured) = (Arc::new(self.last.clone()), Event::new(self.context)?);
-        let graph = Graph { capture: capture.id, token: Arc::downgrade(&token), captured, ending: None };
+        let graph = Graph {
+            capture: capture.id,
+            token: Arc::downgrade(&token),
+            captured,
+            has_launch: false,
+            ending: None,
+        };
         capture.retain(self.context, vec![binding, token])?;
         self.graphs.retain(|graph| graph.token.strong_count() > 0);
         self.graphs.push(graph);
         // SAFETY: the caller's promise, and the graph keeps the event.
-        unsafe { self.last.hold_back_replays(stream) }
+        if self.orders_replays { unsafe { self.last.hold_back_replays(stream) } } else { Ok(()) }
     }
 
     /// Moves the graph's recording node behind the launch that has just been captured.
@@ -100,10 +109,15 @@ impl Order {
     /// # Safety
     /// As for [`Self::before_captured`], which must have come before the launch.
     pub unsafe fn after_captured(&mut self, stream: Object, capture: Capture) -> Result<()> {
-        let (context, last) = (self.context, self.last.clone());
+        let (context, last, orders_replays) = (self.context, self.last.clone(), self.orders_replays);
         let Some(graph) = self.graph(capture) else { return Ok(()) };
         // SAFETY: the caller's promise. The nodes are the graph's, and the graph keeps the event.
         unsafe {
+            graph.captured.record(stream)?;
+            graph.has_launch = true;
+            if !orders_replays {
+                return Ok(());
+            }
             let launch = Capture::last_node(context, stream)?;
             let recorder = match graph.ending {
                 None => last.record_in(capture.graph, launch)?,
@@ -115,8 +129,8 @@ impl Order {
                 }
             };
             graph.ending = Some([recorder, launch]);
-            graph.captured.record(stream)
         }
+        Ok(())
     }
 
     fn graph(&mut self, capture: Capture) -> Option<&mut Graph> {

@@ -33,7 +33,7 @@ struct History {
 
 impl CudaSession {
     pub fn new(context: &'static Context, binding: Binding, switched: Option<Object>) -> Result<Self> {
-        let history = History { order: Order::new(context)?, in_flight: Vec::new() };
+        let history = History { order: Order::new(context, binding.orders_replays)?, in_flight: Vec::new() };
         Ok(Self {
             context,
             switched,

@@ -4,7 +4,6 @@
 mod multicast;
 mod vmm;
 
-use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -81,11 +80,9 @@ unsafe impl Memory for HostMemory {
         Ok(())
     }
 
-    unsafe fn sever(&self, address: Address, size: Bytes) -> Result<Range<Address>> {
-        let page = self.granularity().0 as u64;
-        let pages = Address(address.0 / page * page)..Address((address + size).0.next_multiple_of(page));
-        // SAFETY: the caller's promise, which holds for whole pages since mappings are made of those.
-        unsafe { vmm::sever(pages.clone(), self.granularity()) }.map(|()| pages)
+    unsafe fn sever(&self, address: Address, size: Bytes) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { vmm::sever(address..address + size, self.granularity()) }
     }
 
     unsafe fn zero(&self, target: Address, size: Bytes) -> Result<()> {

@@ -46,7 +46,6 @@ struct Shared {
     status: Arc<dyn Staging>,
     /// How many launches will ask.
     launches: AtomicU64,
-    is_copying: AtomicBool,
     is_closing: AtomicBool,
     gpu: Arc<Gpu>,
 }
@@ -64,7 +63,6 @@ impl Ferry {
             desk: Pinned::new(&gpu.context, Bytes(size_of::<Desk>()))?,
             status: binding.status.clone(),
             launches: AtomicU64::new(0),
-            is_copying: AtomicBool::new(false),
             is_closing: AtomicBool::new(false),
             gpu: gpu.clone(),
         };
@@ -116,11 +114,6 @@ impl Ferry {
         thread.thread().unpark();
         launch().inspect_err(|_| _ = self.shared.launches.fetch_sub(1, Ordering::Relaxed))
     }
-
-    /// Whether engines may be using a launch's buffers. After a failure, that can outlast its kernel.
-    pub fn is_copying(&self) -> bool {
-        self.shared.is_copying.load(Ordering::SeqCst)
-    }
 }
 
 impl Drop for Ferry {
@@ -148,9 +141,7 @@ impl Shared {
                         tracing::warn!("the kernel makes a copy instead of an engine: {error}")
                     })
                 };
-                self.is_copying.store(true, Ordering::SeqCst);
                 let is_refused = status.is_stopped() || copy().is_err();
-                self.is_copying.store(false, Ordering::SeqCst);
                 desk.answer.store(answered << 1 | u64::from(is_refused), Ordering::Release);
             } else if answered < self.launches.load(Ordering::Relaxed) {
                 std::thread::park_timeout(PAUSES[usize::from(status.is_stopped())]);

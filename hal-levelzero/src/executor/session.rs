@@ -35,13 +35,6 @@ pub struct State {
     pub history: History,
 }
 
-impl State {
-    /// The kernel is asked first, since no copy starts once it has ended.
-    fn is_busy(&self) -> bool {
-        self.history.is_busy() || self.ferry.as_ref().is_some_and(Ferry::is_copying)
-    }
-}
-
 impl ZeSession {
     pub fn new(gpu: &Arc<Gpu>, binding: Binding) -> Result<Self> {
         let state = State {
@@ -62,7 +55,8 @@ impl Session for ZeSession {
 
     fn reap(&self) {
         // A launch may be blocked in the driver with the lock held, and this must not wait.
-        let idle = self.state.try_lock().ok().filter(|state| state.history.would_free() && !state.is_busy());
+        let idle =
+            self.state.try_lock().ok().filter(|state| state.history.would_free() && !state.history.is_busy());
         drop(idle.map(|mut state| state.history.take_keeps()));
     }
 }
@@ -70,7 +64,7 @@ impl Session for ZeSession {
 impl Drop for ZeSession {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
-        let is_busy = || state.is_busy();
+        let is_busy = || state.history.is_busy();
         let is_stuck = self.gpu.context.is_inherited()
             || outlasts(self.binding.timeout, is_busy) && {
                 // SAFETY: the binding's status holds a `Status`.

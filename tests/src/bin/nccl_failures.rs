@@ -65,6 +65,25 @@ fn main() {
     abort(ours);
     assert_poisoned(&stream, &buffers[0]);
 
+    // Destroying it is the last chance to say that its work has failed.
+    let [ours, theirs] = pair();
+    stuck_call(ours, &stream, &buffers[1]);
+    abort(theirs);
+    // SAFETY: the handle is live, and is not used again.
+    assert_eq!(unsafe { sys::ncclCommDestroy(ours) }, ncclResult_t::ncclRemoteError);
+    assert_poisoned(&stream, &buffers[1]);
+
+    // An abort ends a finalize that is waiting for the call.
+    let [ours, theirs] = pair();
+    stuck_call(ours, &stream, &buffers[0]);
+    let handle = ours as usize;
+    // SAFETY: a handle is only a number, which any thread may use.
+    let finalizing = std::thread::spawn(move || unsafe { sys::ncclCommFinalize(handle as _) });
+    std::thread::sleep(Duration::from_millis(300));
+    abort(ours);
+    assert_ne!(finalizing.join().unwrap(), ncclResult_t::ncclSuccess);
+    abort(theirs);
+
     // The second communicator's call is queued behind the first's, and is aborted first.
     for is_grouped in [false, true] {
         let pairs = [pair(), pair()];

@@ -11,7 +11,7 @@ use super::late_access::peer_process;
 use super::{KIB, MIB, assert_error, eventually};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::Form;
-use crate::world::{Player, Setup, Tally, World};
+use crate::world::{Player, Setup, Tally, World, meet};
 
 tests! {
     Threads: [
@@ -19,6 +19,7 @@ tests! {
         a_rank_that_never_joins_times_out_by_name,
         a_patient_receive_outlasts_the_timeout,
         patient_calls_wait_for_a_rank_that_lives,
+        a_patient_rank_waits_for_one_to_join_and_can_leave_a_split,
         a_rank_that_drops_its_communicator_is_named,
         a_rank_may_leave_as_soon_as_its_last_call_has_ended,
         an_abort_from_another_thread_ends_every_rank,
@@ -82,6 +83,21 @@ fn patient_calls_wait_for_a_rank_that_lives(suite: &Suite) -> Outcome {
         world.players.truncate(1);
         assert_error(barrier(&world.players[0]), ErrorKind::PeerLost, &["rank 1"]);
     }
+    Ok(())
+}
+
+fn a_patient_rank_waits_for_one_to_join_and_can_leave_a_split(suite: &Suite) -> Outcome {
+    let setup = Setup { timeout: suite.options.timeout() / 10, ..suite.setup(2) };
+    let ranks = meet(2, |id, rank| {
+        std::thread::sleep((setup.timeout + Duration::from_secs(3)) * rank as u32);
+        setup.builder().patient(true).connect(id, rank as u32, 2).unwrap()
+    });
+    std::thread::scope(|scope| {
+        let splitting = scope.spawn(|| ranks[0].split(Some(0), 0));
+        std::thread::sleep(Duration::from_millis(100));
+        ranks[0].leave();
+        assert_error(splitting.join().unwrap(), ErrorKind::Aborted, &[]);
+    });
     Ok(())
 }
 

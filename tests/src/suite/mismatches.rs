@@ -13,6 +13,7 @@ tests! {
         types_that_differ_are_shown,
         operators_that_differ_are_shown,
         roots_that_differ_are_shown,
+        ranks_that_only_send_still_find_that_their_roots_differ,
         collectives_that_differ_are_shown,
         uneven_counts_that_differ_are_found,
         a_receive_that_differs_from_its_send_is_shown,
@@ -67,6 +68,25 @@ fn operators_that_differ_are_shown(suite: &Suite) -> Outcome {
         [Operator::Sum, Operator::Max]
             .map(|operator| draw.case(Form::AllReduce, DataType::F32, operator, 70_000))
     })
+}
+
+fn ranks_that_only_send_still_find_that_their_roots_differ(suite: &Suite) -> Outcome {
+    // Each takes itself for the root of the broadcast, and the other for that of the reduction.
+    for (form, shift) in [(Form::Broadcast, 0), (Form::Reduce, 1)] {
+        let world = suite.setup(2).net_only().connect();
+        let mut draw = world.draw(suite);
+        let calls = [0, 1].map(|rank| Case { root: (rank + shift) % 2, ..sum(&mut draw, form, 10) });
+        let stages = world.stages(&calls);
+        world.each(|player| {
+            let batch = stages[player.index].load(&calls[player.index..][..1]);
+            assert_error(
+                batch.enqueue(player).and(player.finish()),
+                ErrorKind::Mismatch,
+                &["root 0", "root 1"],
+            );
+        });
+    }
+    Ok(())
 }
 
 fn roots_that_differ_are_shown(suite: &Suite) -> Outcome {

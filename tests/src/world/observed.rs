@@ -1,6 +1,5 @@
 //! A real device, with what is asked of it counted, and with links only inside a domain.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -150,7 +149,7 @@ unsafe impl Memory for Observed {
         unsafe fn write(target: Address, data: &[u8]) -> Result<()>;
         unsafe fn read(source: Address, data: &mut [u8]) -> Result<()>;
         unsafe fn zero(target: Address, size: Bytes) -> Result<()>;
-        unsafe fn sever(address: Address, size: Bytes) -> Result<Range<Address>>;
+        unsafe fn sever(address: Address, size: Bytes) -> Result<()>;
     }
 
     fn allocate(&self, size: Bytes) -> Result<Box<dyn Mapping>> {

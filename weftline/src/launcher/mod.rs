@@ -150,10 +150,24 @@ impl Launch {
     }
 
     fn read(variables: &Variables<'_>) -> Result<Option<Self>> {
-        let launch = first(
-            variables,
-            &[weftline, torchrun, script, open_mpi, hydra, others::named, pals::application, step],
-        )?;
+        let readers: [Reader; 8] =
+            [weftline, torchrun, script, open_mpi, hydra, others::named, pals::application, step];
+        let launch = first(variables, &readers)?;
+        // The variables do not say which of two launchers has started the other. Only a user sets ours with no local rank.
+        let is_alone_by_wish =
+            variables.has(&["WEFTLINE_RANK", SIZE]) && !variables.has(&["WEFTLINE_LOCAL_RANK"]);
+        if let Some(alone) = launch.as_ref().filter(|launch| launch.size == 1 && !is_alone_by_wish)
+            && let Some(other) =
+                readers.iter().filter_map(|read| read(variables).ok()?).find(|other| other.size > 1)
+        {
+            let (alone, name, size) = (alone.launcher_name(), other.launcher_name(), other.size);
+            return Err(Error::invalid(format!(
+                "under {alone} this process is alone, but under {name} the size is {size}"
+            ))
+            .with_hint(
+                "use one launcher, or set WEFTLINE_RANK=0 and WEFTLINE_SIZE=1 for a job of one rank",
+            ));
+        }
         let (size, name) =
             launch.as_ref().map_or((1, None), |launch| (launch.size, Some(launch.launcher_name())));
         match (variables.number::<usize>(SIZE)?, name) {

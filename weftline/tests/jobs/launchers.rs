@@ -28,6 +28,11 @@ fn a_job_that_cannot_form_is_an_error_in_every_command() {
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost", "sets RANK"),
         ("LOCAL_RANK=0 WORLD_SIZE=2", "LOCAL_RANK is set"),
         ("WEFTLINE_RANK=0", "WEFTLINE_RANK is set"),
+        (
+            "WEFTLINE_RANK=0 WEFTLINE_LOCAL_RANK=0 WEFTLINE_SIZE=1 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4",
+            "is alone",
+        ),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2", "is alone"),
         ("WEFTLINE_SIZE=2", "has no rank"),
         ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 WEFTLINE_SIZE=1", "under Flux the size is 2"),
     ] {

@@ -89,6 +89,8 @@ pub(crate) struct Builder<'a> {
     period: u32,
     stages: BTreeMap<u32, Stage>,
     wires: u32,
+    /// The most that the outline allows.
+    most_wires: u32,
     /// The members whose scratch this rank reduces through the switch, and those that reduce its own.
     pooled: [BTreeSet<Member>; 2],
 }
@@ -114,6 +116,7 @@ impl<'a> Builder<'a> {
             period: outline.stages,
             stages: BTreeMap::new(),
             wires: 0,
+            most_wires: outline.wires,
             pooled: Default::default(),
         }
     }
@@ -176,7 +179,8 @@ impl<'a> Builder<'a> {
             stage.sends.sort_by_key(|message| message.extent);
             stage.receives.sort_by_key(|message| message.extent);
         }
-        let mut steps = Steps::default();
+        let (mut steps, cross_check) = (Steps::default(), self.cross_check());
+        steps.push(0, true, Action::Post(cross_check.clone()));
         match self.protocol {
             Protocol::Pipeline => pipeline::lower(self.stages, &mut steps),
             protocol => {
@@ -188,18 +192,41 @@ impl<'a> Builder<'a> {
                 flow.lower(self.stages, &mut steps);
             }
         }
+        let lag = steps.0.iter().map(|step| step.lag).max().unwrap_or(0);
+        steps.push(lag, true, Action::Settle(cross_check));
         // A rank that leaves takes its scratch out of the switch, whoever still maps it. So it stays until the
         // others have read it, which in an all-reduce their results already prove.
         if self.request.collective != Collective::AllReduce {
             const HAS_READ: u8 = 2;
-            let (lag, turn) =
-                (steps.0.iter().map(|step| step.lag).max().unwrap_or(0), Turn { period: 0, phase: 0 });
+            let turn = Turn { period: 0, phase: 0 };
             let flag = |peer| Flag { peer, index: HAS_READ, guard: None };
             let [writers, readers] = self.pooled.map(|members| members.into_iter().map(flag).collect());
             steps.push(lag, true, Action::Signal(turn, writers));
             steps.push(lag, true, Action::Wait(turn, readers));
         }
         Lane::new(steps.0)
+    }
+
+    /// The empty messages from the domain before this one and to the one after it, if this rank is its first and the
+    /// call [needs](Request::needs_cross_check) them. They have the last two wires, and a stream of their own.
+    fn cross_check(&self) -> Vec<Message> {
+        if !self.request.needs_cross_check(self.survey) || self.topology.member(self.me) != Member(0) {
+            return Vec::new();
+        }
+        let (domains, own) = (self.topology.domains(), self.topology.domain_index(self.me));
+        let message = |(direction, ahead, wire): (Direction, usize, u32)| Message {
+            direction,
+            peer: domains[(own + ahead) % domains.len()].ranks()[0],
+            stream: 1,
+            slot: Slot {
+                base: (self.most_wires - wire) * self.protocol.depth(),
+                depth: 1,
+                turn: Turn::CHUNK,
+            },
+            extent: Part(self.parts),
+            guarded: false,
+        };
+        [(Direction::Receive, domains.len() - 1, 1), (Direction::Send, 1, 2)].map(message).into()
     }
 
     fn stage(&mut self, stage: u32) -> &mut Stage {

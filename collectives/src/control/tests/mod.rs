@@ -18,7 +18,14 @@ fn options(meeting: &Meeting, rank: u32, size: usize) -> JoinOptions {
     // Here one process holds the sockets of hundreds of ranks.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    JoinOptions { meeting: meeting.clone(), rank: Rank(rank), size, timeout: PATIENT, interface: None }
+    JoinOptions {
+        meeting: meeting.clone(),
+        rank: Rank(rank),
+        size,
+        timeout: PATIENT,
+        patient: false,
+        interface: None,
+    }
 }
 
 fn loopback() -> Meeting {

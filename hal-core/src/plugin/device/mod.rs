@@ -4,7 +4,6 @@
 mod proxy;
 
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -91,7 +90,7 @@ interface! {
         ref fn write(target: Address, data: &[u8]) -> () { this.memory().write(target, data) }
         ref fn read(source: Address, data: &mut [u8]) -> () { this.memory().read(source, data) }
         ref fn zero(target: Address, size: Bytes) -> () { this.memory().zero(target, size) }
-        ref fn sever(address: Address, size: Bytes) -> Json<Range<Address>> { this.memory().sever(address, size).map(Json) }
+        ref fn sever(address: Address, size: Bytes) -> () { this.memory().sever(address, size) }
 
         ref fn vmm() -> () { Ok(this.memory().vmm().map(drop)?) }
         ref fn vmm_granularity() -> Bytes { Ok(this.memory().vmm()?.granularity()) }

@@ -1,7 +1,5 @@
 //! A plug-in's device, as the program sees it. Every method is passed on, those with defaults too.
 
-use std::ops::Range;
-
 use crate::exec::{Batch, Binding, Executor, Limits, Mark, OwnedStream, Recorder, Recording, Session};
 use crate::links::{Link, LinkKind, Links};
 use crate::memory::{
@@ -110,8 +108,8 @@ unsafe impl Memory for RemoteDevice {
         self.0.zero(target, size)
     }
 
-    unsafe fn sever(&self, address: Address, size: Bytes) -> Result<Range<Address>> {
-        self.0.sever(address, size).map(|pages| pages.0)
+    unsafe fn sever(&self, address: Address, size: Bytes) -> Result<()> {
+        self.0.sever(address, size)
     }
 }
 

@@ -78,17 +78,19 @@ struct Numbers {
     mirror: Option<Address>,
     timeout: Duration,
     origin: u64,
+    orders_replays: bool,
 }
 
 impl Cross for RawBinding {
     type C = BindingParts;
 
     fn export(self) -> BindingParts {
-        let Binding { arenas, me, switch, status, wire, timeout, origin, keep } = self.0;
+        let Binding { arenas, me, switch, status, wire, timeout, origin, orders_replays, keep } = self.0;
         let (queue_size, mirror) =
             wire.as_ref().map_or((Bytes(0), None), |wire| (wire.queue_size, wire.mirror));
         let (memory, pump) = wire.map(|wire| (wire.memory, wire.pump)).unzip();
-        let numbers = Json(Numbers { arenas, me: me.0, switch, queue_size, mirror, timeout, origin });
+        let numbers =
+            Json(Numbers { arenas, me: me.0, switch, queue_size, mirror, timeout, origin, orders_replays });
         BindingParts(numbers.export(), status.export(), keep.export(), memory.export(), pump.export())
     }
 
@@ -104,7 +106,7 @@ impl Cross for RawBinding {
                 Option::<Arc<dyn Pump>>::import(pump),
             )
         };
-        let Numbers { arenas, me, switch, queue_size, mirror, timeout, origin } = numbers?.0;
+        let Numbers { arenas, me, switch, queue_size, mirror, timeout, origin, orders_replays } = numbers?.0;
         let wire = memory?.zip(pump?).map(|(memory, pump)| Wire { memory, queue_size, mirror, pump });
         Ok(Self(Binding {
             arenas,
@@ -114,6 +116,7 @@ impl Cross for RawBinding {
             wire,
             timeout,
             origin,
+            orders_replays,
             keep: keep?,
         }))
     }

@@ -41,7 +41,7 @@ pub fn large_transfers_between_tiles_stay_off_the_host(suite: &Suite) -> Outcome
         let (player, buffer) = (&world.players[0], buffers.of(&world.players[0]));
         (1..4).for_each(|to| player.call(Operation::put(&*buffer, &windows[0], to, 0)).unwrap());
     });
-    assert_eq!(puts, between_tiles(0, 3 * SIZE as u64));
+    assert_eq!(puts, between_tiles(3, 0));
 
     for player in &world.players[1..] {
         let [mut received, mut put] = [(); 2].map(|()| vec![0; SIZE]);
@@ -97,8 +97,7 @@ pub fn copy_engines_serve_a_synchronous_list(suite: &Suite) -> Outcome {
     gather_with(suite, "STAND_IN_SYNCHRONOUS", [1, 1])
 }
 
-/// The stand-in notes a breach if a copy's memory is gone when the copy runs.
-pub fn memory_outlives_a_copy_whose_kernel_was_aborted(suite: &Suite) -> Outcome {
+pub fn an_aborted_call_outlasts_its_copies(suite: &Suite) -> Outcome {
     with_a_file_each(suite, "STAND_IN_HOLD_PEER_COPIES", |held| {
         let world = suite.setup(2).connect();
         let player = &world.players[0];
@@ -115,9 +114,14 @@ pub fn memory_outlives_a_copy_whose_kernel_was_aborted(suite: &Suite) -> Outcome
         assert!(eventually(suite, || other.with_extension("seen").exists()));
 
         player.abort();
-        assert_error(player.finish(), ErrorKind::Aborted, &[]);
-        drop((input, output));
-        std::thread::sleep(Duration::from_secs(1));
+        // SAFETY: the stream is live.
+        let mark = unsafe { player.device().executor().mark(player.stream) }.unwrap();
+        std::thread::sleep(Duration::from_secs(12));
+        assert!(!mark.is_passed().unwrap(), "the call has ended, and an engine can still write its output");
         std::fs::remove_file(held).unwrap();
+        assert_error(player.finish(), ErrorKind::Aborted, &[]);
+        let mut found = vec![0; 8 * MIB];
+        output.read(0, &mut found).unwrap();
+        assert!(found == vec![0xff; 8 * MIB], "the output is not filled");
     })
 }

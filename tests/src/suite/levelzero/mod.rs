@@ -36,7 +36,7 @@ tests! {
         cards_without_xe_link_use_pcie,
         the_kernel_makes_the_copies_that_an_engine_refuses,
         copy_engines_serve_a_synchronous_list,
-        memory_outlives_a_copy_whose_kernel_was_aborted,
+        an_aborted_call_outlasts_its_copies,
         a_lost_device_ends_a_completion,
         an_old_loader_and_an_old_driver_work,
         work_groups_of_1024_items_are_right,

@@ -20,6 +20,7 @@ tests! {
         a_link_that_maps_but_reads_wrongly_is_dropped,
         a_switch_that_gives_wrong_results_is_not_used,
         a_member_that_leaves_the_switch_fails_the_call,
+        a_switch_that_flushes_subnormals_does_not_add_that_type,
         a_switch_that_loses_nan_serves_only_other_reductions,
     ],
 }
@@ -93,6 +94,12 @@ fn a_member_that_leaves_the_switch_fails_the_call(suite: &Suite) -> Outcome {
             batch.check_poisoned();
         });
     })
+}
+
+fn a_switch_that_flushes_subnormals_does_not_add_that_type(suite: &Suite) -> Outcome {
+    let job = Job::new("h100_nvswitch", 1, 8, 8).doing(Work::Least).troubled(0, "switch_flushes_subnormals");
+    assert_eq!(Lab::open(suite)?.run(&job)?.agreed().algorithms[0], Some(TwoShot));
+    Ok(())
 }
 
 fn a_switch_that_loses_nan_serves_only_other_reductions(suite: &Suite) -> Outcome {
