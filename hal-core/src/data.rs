@@ -128,7 +128,8 @@ named_enum! {
         /// The least value: NaN if any is NaN, and -0 is below +0.
         Min = 3, "min";
         /// The sum, divided by the number of ranks before it is rounded. For integers it is the
-        /// wrapped sum, and the quotient truncates towards zero.
+        /// wrapped sum, and the quotient truncates towards zero. For `f16` and 8-bit floats it never
+        /// overflows or saturates, under any algorithm.
         Average = 4, "avg";
         /// The sum of each rank's input times that rank's own scalar, each product rounded to the
         /// element type.

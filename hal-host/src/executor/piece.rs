@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use weftline_hal_core::exec::channel::MAILBOX_SIZE;
-use weftline_hal_core::exec::status::{Cause, Fault};
+use weftline_hal_core::exec::status::{Cause, Fault, Status};
 use weftline_hal_core::exec::{Binding, Job, PeerArguments, queue};
 use weftline_hal_core::plan::Slot;
 use weftline_hal_core::{Address, Bytes, Member};
@@ -39,6 +39,11 @@ impl<'a> Piece<'a> {
     #[inline]
     pub fn half(&self) -> usize {
         (self.sequence & 1) as usize
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        // SAFETY: the binding's status holds a `Status`.
+        unsafe { Status::within(&*self.binding.status) }.is_stopped()
     }
 
     /// What `look` finds of something that `peer` writes, now or within the piece's spins.

@@ -274,12 +274,9 @@ impl Progress {
                     self.transfer += 1;
                 }
             }
-            // A peer takes the flag as proof that it has read the buffers that this rank still uses. Those can be moved to
-            // other pages once the communicator has failed, so the worker goes back to look at that.
-            // SAFETY: the binding's status holds a `Status`.
-            Action::Signal(..)
-                if self.direct && unsafe { Status::within(&*piece.binding.status) }.is_stopped() =>
-            {
+            // A peer takes the flag as proof that it has read the buffers that this rank still uses. Those can be moved
+            // to other pages once the communicator has failed, so the worker goes back to look at that.
+            Action::Signal(..) if self.direct && piece.is_stopped() => {
                 return Err(Stop::Awaits(piece.binding.me));
             }
             Action::Signal(turn, flags) => piece.signal(*turn, flags, chunk, bells),
