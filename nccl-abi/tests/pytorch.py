@@ -150,20 +150,23 @@ def check_kill():
     assert_held(tensor)
 
 
-def check_kill_graph():
+def failed_replay():
+    """Replays an all-reduce while a rank is killed, and returns its output and the graph, which must outlive it."""
     tensor = torch.ones(1000, device=DEVICE)
     graph = captured_all_reduce(tensor)
     kill_last_rank()
     graph.replay()
+    return tensor, graph
+
+
+def check_kill_graph():
+    tensor, _graph = failed_replay()
     assert_held(tensor)
 
 
 def check_kill_unheeded():
     """A program that just reads its result gets an exception. It needs a WEFTLINE_HOLD of some seconds."""
-    tensor = torch.ones(1000, device=DEVICE)
-    graph = captured_all_reduce(tensor)
-    kill_last_rank()
-    graph.replay()
+    tensor, _graph = failed_replay()
     try:
         found = tensor.cpu()
     except RuntimeError as error:

@@ -154,10 +154,8 @@ fn a_stream_that_nobody_releases_ends_in_a_device_error(suite: &Suite) -> Outcom
         unsafe { player.enqueue(Operation::barrier(), player.stream) }.unwrap();
         drop(world);
         // SAFETY: as above.
-        assert!(
-            unsafe { player.device().executor().synchronize(player.stream) }.is_err(),
-            "the stream has gone on"
-        );
+        let ended = unsafe { player.device().executor().synchronize(player.stream) };
+        assert!(ended.is_err(), "the stream has gone on");
         assert_error(player.status(), ErrorKind::PeerLost, &["barrier", "rank 1"]);
     })
 }
