@@ -138,7 +138,8 @@ def assert_held(tensor):
     ended.record()
     time.sleep(4)
     assert not ended.query(), "the stream has gone on"
-    dist.distributed_c10d._abort_process_group()
+    # The group is kept: deleting it would wait for PyTorch's watchdog, which sleeps for a minute after an error.
+    dist.group.WORLD._get_backend(DEVICE).abort()
     assert tensor.cpu().isnan().all(), "the output passes for a result"
 
 

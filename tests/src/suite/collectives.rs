@@ -53,8 +53,11 @@ pub fn without_unswitchable(setup: &Setup<'_>, mut cases: Vec<Case>) -> Vec<Case
             let is_doubtful = !device.memory().is_host_memory()
                 && case.data_type.is_float()
                 && matches!(case.operator, Operator::Min | Operator::Max);
+            // The switch would add up a domain's values, and the sum could overflow.
+            let needs_means =
+                setup.domains.is_some() && case.operator == Operator::Average && case.data_type.keeps_means();
             !case.form.collective().reduces()
-                || (switch.reduces(case.data_type, case.operator) && !is_doubtful)
+                || (switch.reduces(case.data_type, case.operator) && !is_doubtful && !needs_means)
         });
     }
     cases
