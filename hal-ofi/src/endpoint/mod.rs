@@ -141,7 +141,8 @@ impl OfiEndpoint {
             matcher: Matcher::default(),
             transfers: HashMap::new(),
             last_transfer: 0,
-            next_piece_tag: 1,
+            // A piece has no header, so its tag is all that a stranger would have to know.
+            next_piece_tag: 1 + u64::from(u32::from_ne_bytes(auth::random()?)) % receiving::PIECE_TAGS,
             unreachable: HashMap::new(),
             finished: Vec::new(),
             failure: None,

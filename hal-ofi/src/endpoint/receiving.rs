@@ -8,7 +8,7 @@ use super::{OfiEndpoint, Purpose, Transfer, broken_protocol};
 use crate::queue::{Operation, Verb};
 
 /// Where the tags of pieces start again from 1. Every provider matches on at least 32 bits.
-const PIECE_TAGS: u64 = 1 << 31;
+pub(super) const PIECE_TAGS: u64 = 1 << 31;
 
 impl OfiEndpoint {
     pub(super) fn open_inbox(&mut self, buffer: usize) {
