@@ -39,13 +39,26 @@ INLINE auto counter(u64 address) {
     return sycl::atomic_ref<T, sycl::memory_order::relaxed, sycl::memory_scope::device, address_space::global_space>(at<T>(address));
 }
 
-// Sends this work-item's stores on their way, ahead of its later ones.
-INLINE void release() { sycl::atomic_fence(sycl::memory_order::release, sycl::memory_scope::system); }
+// Intel's compiler gives SYCL's system-scope fence only the scope of one GPU, so data could trail its flag over Xe Link
+// or PCIe. Its own intrinsic reaches further. It drops that on GPUs with no such scope, so SYCL's fence stays beside it.
+// The numbers are those of the vISA instruction LSC_FENCE.
+enum Scope { SYSTEM_RELEASE = 5, SYSTEM_ACQUIRE = 6 };
+enum CacheAction { EVICT = 1, INVALIDATE = 2 };
+extern "C" SYCL_EXTERNAL void __builtin_IB_lsc_fence_global_untyped(Scope, CacheAction);
 
-// Keeps later loads from seeing anything older than the flag that was just read.
-INLINE void acquire() { sycl::atomic_fence(sycl::memory_order::acquire, sycl::memory_scope::system); }
+// Waits until the host and all other devices can see this work-item's stores.
+INLINE void release() {
+    sycl::atomic_fence(sycl::memory_order::release, sycl::memory_scope::system);
+    __builtin_IB_lsc_fence_global_untyped(SYSTEM_RELEASE, EVICT);
+}
 
-// Goes between two polls: the next comes from memory, and no store of ours stays in a cache while we wait.
+// Commits the writes that have reached this device, so that later loads see nothing older than the flag just read.
+INLINE void acquire() {
+    __builtin_IB_lsc_fence_global_untyped(SYSTEM_ACQUIRE, INVALIDATE);
+    sycl::atomic_fence(sycl::memory_order::acquire, sycl::memory_scope::system);
+}
+
+// Goes between two polls, so that the next comes from memory. It orders accesses only within this GPU.
 INLINE void refresh() { sycl::atomic_fence(sycl::memory_order::seq_cst, sycl::memory_scope::system); }
 
 // The first `size` bytes of a block at any address. Nothing beyond them is touched.

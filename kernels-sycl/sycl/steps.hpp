@@ -79,7 +79,10 @@ INLINE void run_counter(const Worker& w, Step step) {
 // A put passes its window's gate, as hal-core's `exec::gate` lays down. The first item calls these two.
 INLINE void enter_gate(const Worker& w) {
     counter<u64>(w.job().scalar + 8).fetch_add(1);
+    // A host closes the gate and then reads the count, so it must see the count before this put reads the gate.
+    release();
     refresh();
+    acquire();
     w.piece->is_shut_out = peek<u64>(w.job().scalar) != 0;
 }
 

@@ -12,7 +12,7 @@ use libloading::os::unix::{Library, RTLD_NOW};
 use sha2::{Digest, Sha256};
 
 use crate::report;
-use crate::spirv::Outline;
+use crate::spirv::{Outline, for_cpus};
 
 /// Programs and runners are addresses, and 0 is a failure.
 struct Runtime {
@@ -75,9 +75,10 @@ pub fn build(spirv: &[u8]) -> Result<&'static Program, String> {
     if let Ok(program) = find(digest.as_bytes()) {
         return Ok(program);
     }
-    let (outline, runtime) = (Outline::of(spirv).ok_or("the module is not SPIR-V")?, runtime()?);
+    let (outline, spirv) = Outline::of(spirv).zip(for_cpus(spirv)).ok_or("the module is not SPIR-V")?;
+    let runtime = runtime()?;
     let handle =
-        compile(runtime, spirv, &digest).map_err(|cause| format!("the cache of modules: {cause}"))?;
+        compile(runtime, &spirv, &digest).map_err(|cause| format!("the cache of modules: {cause}"))?;
     if handle == 0 {
         return Err("OpenCL could not build the module".into());
     }

@@ -4,11 +4,40 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 
 const MAGIC: u32 = 0x0723_0203;
+const HEADER_WORDS: usize = 5;
 const ENTRY_POINT: u32 = 15;
 const TYPE_INT: u32 = 21;
 const FUNCTION: u32 = 54;
 const FUNCTION_PARAMETER: u32 = 55;
+const FUNCTION_CALL: u32 = 57;
+const DECORATE: u32 = 71;
 const CONVERT_U_TO_PTR: u32 = 120;
+const LINKAGE_ATTRIBUTES: u32 = 41;
+
+/// Each instruction's words, or nothing if this is not SPIR-V.
+fn instructions(words: &[u32]) -> Option<Vec<&[u32]>> {
+    let (mut rest, mut found) = (words.get(HEADER_WORDS..).filter(|_| words[0] == MAGIC)?, Vec::new());
+    while let Some(&first) = rest.first() {
+        found.push(rest.split_off(..first as usize >> 16).filter(|words| !words.is_empty())?);
+    }
+    Some(found)
+}
+
+/// The module without its calls of the GPU compiler's fence, which the runtime for CPUs lacks. SYCL's fence stands
+/// beside each, and reaches all of a CPU's memory.
+pub fn for_cpus(module: &[u8]) -> Option<Vec<u8>> {
+    let words: Vec<u32> = bytemuck::pod_collect_to_vec(module);
+    let mut instructions = instructions(&words)?;
+    let fence = instructions.iter().find_map(|words| match (words[0] & 0xffff, &words[1..]) {
+        (DECORATE, [function, LINKAGE_ATTRIBUTES, name @ ..]) => {
+            let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(name));
+            (name == Ok(c"__builtin_IB_lsc_fence_global_untyped")).then_some(function)
+        }
+        _ => None,
+    });
+    instructions.retain(|words| words[0] & 0xffff != FUNCTION_CALL || words.get(3) != fence);
+    Some(bytemuck::pod_collect_to_vec(&[&words[..HEADER_WORDS], &instructions.concat()].concat()))
+}
 
 pub struct Outline {
     /// Each kernel's arguments: the size of an integer, or 0 for a pointer.
@@ -20,12 +49,10 @@ pub struct Outline {
 impl Outline {
     pub fn of(module: &[u8]) -> Option<Self> {
         let words: Vec<u32> = bytemuck::pod_collect_to_vec(module);
-        let mut rest = words.get(5..).filter(|_| words[0] == MAGIC)?;
         let mut outline = Self { kernels: HashMap::new(), is_indirect: false };
         let (mut names, mut sizes, mut current) = (HashMap::new(), HashMap::new(), None::<&CStr>);
-        while let Some(&first) = rest.first() {
-            let operands = rest.split_off(..first as usize >> 16)?.get(1..)?;
-            match (first & 0xffff, operands) {
+        for words in instructions(&words)? {
+            match (words[0] & 0xffff, &words[1..]) {
                 (ENTRY_POINT, [_, function, name @ ..]) => {
                     names.insert(function, CStr::from_bytes_until_nul(bytemuck::cast_slice(name)).ok()?);
                 }

@@ -28,7 +28,7 @@ tests! {
         another_contexts_stream_and_another_cards_buffer_are_refused,
         large_transfers_between_tiles_stay_off_the_host,
         copy_engines_make_the_long_copies_of_registered_collectives,
-        ocloc_compiles_the_module_for_pvc,
+        ocloc_compiles_the_module_for_pvc_with_fences_of_system_scope,
     ],
     Processes: [
         all_56_pairs_send_between_barriers_over_the_links_of_the_matrix,

@@ -72,7 +72,7 @@ fn assert_no_spills() {
     client.close();
 }
 
-pub fn ocloc_compiles_the_module_for_pvc(suite: &Suite) -> Outcome {
+pub fn ocloc_compiles_the_module_for_pvc_with_fences_of_system_scope(suite: &Suite) -> Outcome {
     need_level_zero(suite)?;
     need_file(OCLOC, "intel-opencl-icd")?;
     let folder = tempfile::tempdir().unwrap();
@@ -87,8 +87,16 @@ pub fn ocloc_compiles_the_module_for_pvc(suite: &Suite) -> Outcome {
         "pvc",
         "-options",
     ]);
+    ocloc.env("IGC_ShaderDumpEnable", "1").env("IGC_DumpToCustomDir", folder.path());
     let output = ocloc.arg(BUILD_FLAGS.to_str().unwrap()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && said.contains("Build succeeded") && !said.contains("spill"), "{said}");
+
+    let mut dumps = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let assembly = dumps.find(|path| path.extension().is_some_and(|extension| extension == "asm")).unwrap();
+    let assembly = std::fs::read_to_string(assembly).unwrap();
+    for fence in ["fence.ugm.evict.sysrel", "fence.ugm.invalidate.sysacq"] {
+        assert!(assembly.contains(fence), "the machine code has no {fence}");
+    }
     Ok(())
 }
