@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process};
 use weftline::{Buffers, ErrorKind, Operation, Operator, Rank, Result, UniqueId};
 
-use super::late_access::peer_process;
+use super::late_access::{another, peer_process};
 use super::{KIB, MIB, assert_error, eventually};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::Form;
@@ -105,7 +105,9 @@ fn patient_calls_give_up_on_a_rank_that_does_not_answer(suite: &Suite) -> Outcom
     suite.in_processes(2, || {
         let communicator = brief(suite.setup(2)).builder().patient(true).connect_from_env().unwrap();
         let world = World::new(vec![communicator], None, false);
-        let (player, peer) = (&world.players[0], peer_process(&world));
+        // Rank 1 may be stopped before it has ended the broadcast of its process, so that has its own communicator.
+        let bystander = another(&world);
+        let (player, peer) = (&world.players[0], peer_process(&bystander));
         if player.number() == 1 {
             return assert!(eventually(suite, || player.status().is_err()));
         }

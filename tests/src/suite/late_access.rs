@@ -82,7 +82,7 @@ pub(super) fn peer_process(world: &World) -> Pid {
     Pid::from_raw(number[0]).unwrap()
 }
 
-fn another(world: &World) -> World {
+pub(super) fn another(world: &World) -> World {
     World::new(vec![world.players[0].split(Some(0), 0).unwrap().unwrap()], None, false)
 }
 
