@@ -12,6 +12,7 @@ use weftline_hal_core::exec::Session;
 use weftline_hal_core::exec::queue::Stamp;
 use weftline_hal_core::exec::status::{Stall, Status};
 use weftline_hal_core::memory::Staging;
+use weftline_hal_core::reaper::Pass;
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{
     Address, Bytes, Collective, Device, Error, ErrorKind, Member, Rank, Result, Signature,
@@ -303,13 +304,19 @@ impl Hub {
 
 impl Handler for Hub {
     fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>) -> Result<Vec<u8>> {
+        // A peer may ask while this process exits, and a driver that is shutting down crashes if it is called.
+        let pass = || Pass::take().ok_or_else(|| Error::new(ErrorKind::Aborted, "the process is exiting"));
         match decode(from, body)? {
-            Question::Memory(body) => self.imports.accept(self.device.memory(), from, &body, descriptors),
+            Question::Memory(body) => {
+                let _pass = pass()?;
+                self.imports.accept(self.device.memory(), from, &body, descriptors)
+            }
             Question::Waiting => {
                 let failure = self.check().err().filter(|error| error.peer().is_some());
                 encode(&self.watch.answer(self.recorder.calls().pop(), failure))
             }
             Question::CloseGates(numbers) => {
+                let _pass = pass()?;
                 encode(&self.windows.close_gates(self.device.memory(), from, &numbers)?)
             }
             Question::Regroup(check_in) => encode(&self.roll.answer(from, check_in)),

@@ -10,6 +10,7 @@ use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Sta
 use weftline_hal_core::exec::status::Stall;
 use weftline_hal_core::net::{Completion, DeviceMemory, Request};
 use weftline_hal_core::plan::Message;
+use weftline_hal_core::reaper::Pass;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
 use super::Line;
@@ -191,7 +192,10 @@ impl Traffic {
             // SAFETY: the receive has completed, so this much of the inbox is written and the engine's.
             let message =
                 unsafe { std::slice::from_raw_parts(self.inbox().as_ptr(), size.min(INBOX_SIZE).0) };
-            if let Err(error) = self.hub.targets.deliver(self.hub.device.memory(), peer, message) {
+            // Once the process is exiting, the driver may be gone, and nobody is left to read the window.
+            if let Some(_pass) = Pass::take()
+                && let Err(error) = self.hub.targets.deliver(self.hub.device.memory(), peer, message)
+            {
                 self.hub.fail(error);
             }
             return self.open_inbox();

@@ -57,7 +57,8 @@ impl Backend for RemoteBackend {
     }
 
     fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
-        self.0.open(index)
+        // A plug-in's own guard covers only its copy of this crate, and threads on this side call it too.
+        self.0.open(index).inspect(|_| crate::reaper::guard_exit())
     }
 
     unsafe fn use_context(&self, context: NonNull<c_void>) -> Result<()> {
