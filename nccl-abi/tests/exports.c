@@ -235,6 +235,7 @@ static void one_thread(void) {
 
     setenv("NCCL_SOCKET_IFNAME", "=absent0", 1);
     REFUSED(ncclGetUniqueId(&id), ncclInvalidArgument, "=absent0 matches none of");
+    setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
 }
 
 /* PyTorch leaves the id where anyone can read it, so it must not be enough to join. */
