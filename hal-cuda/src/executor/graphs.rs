@@ -3,7 +3,6 @@
 //! The driver says when a graph is gone through a callback that must not call the driver, so a
 //! thread of the backend does the releasing.
 
-use std::ffi::c_int;
 use std::ffi::c_void;
 
 use weftline_hal_core::exec::Keep;
@@ -19,29 +18,6 @@ pub struct Capture {
     pub graph: Object,
 }
 
-/// What the driver knows of a stream: its capture status, the capture, and the only node on which the next would depend.
-///
-/// # Safety
-/// `stream` must be live, and the context current.
-#[inline]
-unsafe fn capture_info(context: &Context, stream: Object) -> Result<(c_int, Capture, Option<Object>)> {
-    let (mut status, mut id, mut graph, mut nodes, mut count) =
-        (0, 0, Object::default(), std::ptr::null(), 0);
-    // SAFETY: the caller vouches for the stream. The list has `count` nodes, and stays valid until the stream's next call.
-    unsafe {
-        context.driver.cuStreamGetCaptureInfo_v2(
-            stream,
-            &mut status,
-            &mut id,
-            &mut graph,
-            &mut nodes,
-            &mut count,
-        )?;
-        let last = (status == sys::CAPTURE_STATUS_ACTIVE && count == 1).then(|| *nodes);
-        Ok((status, Capture { id, graph }, last))
-    }
-}
-
 impl Capture {
     /// The capture that `stream` is part of, if any.
     ///
@@ -49,11 +25,23 @@ impl Capture {
     /// `stream` must be live, and the context current.
     #[inline]
     pub unsafe fn of(context: &Context, stream: Object) -> Result<Option<Self>> {
-        // SAFETY: the caller's promise.
-        let (status, capture, _) = unsafe { capture_info(context, stream) }?;
+        let (mut status, mut id, mut graph) = (0, 0, Object::default());
+        // Asking for the dependencies fails if one has edge data, as the program's own launches may leave.
+        let (no_list, no_count) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the caller vouches for the stream, and the last two results are optional.
+        unsafe {
+            context.driver.cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                no_list,
+                no_count,
+            )
+        }?;
         match status {
             sys::CAPTURE_STATUS_NONE => Ok(None),
-            sys::CAPTURE_STATUS_ACTIVE => Ok(Some(capture)),
+            sys::CAPTURE_STATUS_ACTIVE => Ok(Some(Self { id, graph })),
             _ => Err(Error::invalid("an earlier error has invalidated the stream's graph capture")),
         }
     }
@@ -63,11 +51,23 @@ impl Capture {
     /// # Safety
     /// `stream` must be live, and the context current.
     pub unsafe fn last_node(context: &Context, stream: Object) -> Result<Object> {
-        // SAFETY: the caller's promise.
-        let (.., last) = unsafe { capture_info(context, stream) }?;
-        last.ok_or_else(|| {
-            Error::invalid("another thread has used the stream in the middle of a captured call")
-        })
+        let (mut status, mut id, mut graph, mut nodes, mut count) =
+            (0, 0, Object::default(), std::ptr::null(), 0);
+        // SAFETY: the caller vouches for the stream. The list stays valid until the stream's next call.
+        unsafe {
+            context.driver.cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut count,
+            )?;
+            let only = (status == sys::CAPTURE_STATUS_ACTIVE && count == 1).then(|| *nodes);
+            only.ok_or_else(|| {
+                Error::invalid("another thread has used the stream in the middle of a captured call")
+            })
+        }
     }
 
     /// Makes the graph own `keep`.
