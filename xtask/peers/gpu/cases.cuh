@@ -7,8 +7,9 @@
 constexpr int MAX_RANKS = 8;
 constexpr int COALESCED_CALLS = 100;
 
-enum Op { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, SEND_RECEIVE, COALESCED, OPS };
-constexpr const char* OP_NAMES[OPS] = {"all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "sendrecv", "coalesced"};
+enum Op { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, SEND_RECEIVE, SEND, UNEVEN, COALESCED, OPS };
+constexpr const char* OP_NAMES[OPS] = {"all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast",
+                                       "sendrecv",   "send",       "uneven",         "coalesced"};
 
 // As in nccl-tests, the size is that of a call's longer buffer.
 struct Case {
@@ -21,7 +22,28 @@ struct Case {
     __host__ __device__ size_t count() const { return bytes / element(); }
     __host__ __device__ size_t part() const { return count() / ranks; }
     __host__ __device__ size_t inputs() const { return op == COALESCED ? COALESCED_CALLS * count() : count(); }
-    __host__ __device__ size_t outputs() const { return op == COALESCED || op == REDUCE_SCATTER ? inputs() / ranks : count(); }
+    __host__ __device__ size_t outputs(int rank) const {
+        if (op == SEND) return rank == 1 ? count() : 0;
+        if (op == UNEVEN) return received_before(ranks, rank);
+        return op == COALESCED || op == REDUCE_SCATTER ? inputs() / ranks : count();
+    }
+
+    // In the uneven all-to-all a rank keeps 2 units, and sends 3 to the next rank, 4 to the one after, and so on.
+    // A unit is a multiple of 16 bytes, as the rows of a tensor are.
+    __host__ __device__ size_t share(int from, int to) const {
+        size_t unit = bytes / (ranks * (ranks + 3) / 2) / 16 * 16 / element();
+        return unit * (2 + (to + ranks - from) % ranks);
+    }
+    __host__ __device__ size_t sent_before(int from, int to) const {
+        size_t sum = 0;
+        for (int other = 0; other < to; other++) sum += share(from, other);
+        return sum;
+    }
+    __host__ __device__ size_t received_before(int from, int to) const {
+        size_t sum = 0;
+        for (int other = 0; other < from; other++) sum += share(other, to);
+        return sum;
+    }
 };
 
 struct Buffers {
@@ -37,12 +59,22 @@ inline void issue(const Library& nccl, Case c, Buffers buffers, int rank, ncclCo
         case REDUCE_SCATTER: CHECK(nccl.ReduceScatter(input, output, c.part(), type, ncclSum, comm, stream)); return;
         case ALL_TO_ALL: CHECK(nccl.AlltoAll(input, output, c.part(), type, comm, stream)); return;
         case BROADCAST: CHECK(nccl.Broadcast(input, output, c.count(), type, 0, comm, stream)); return;
+        case SEND:
+            if (rank == 0) CHECK(nccl.Send(input, c.count(), type, 1, comm, stream));
+            if (rank == 1) CHECK(nccl.Recv(output, c.count(), type, 0, comm, stream));
+            return;
         default: break;
     }
     CHECK(nccl.GroupStart());
     if (c.op == SEND_RECEIVE) {
         CHECK(nccl.Send(input, c.count(), type, (rank + 1) % c.ranks, comm, stream));
         CHECK(nccl.Recv(output, c.count(), type, (rank + c.ranks - 1) % c.ranks, comm, stream));
+    } else if (c.op == UNEVEN) {
+        // This is how PyTorch's `all_to_all_single` calls the library.
+        for (int peer = 0; peer < c.ranks; peer++) {
+            CHECK(nccl.Send(input + c.sent_before(rank, peer) * c.element(), c.share(rank, peer), type, peer, comm, stream));
+            CHECK(nccl.Recv(output + c.received_before(peer, rank) * c.element(), c.share(peer, rank), type, peer, comm, stream));
+        }
     } else {
         for (int i = 0; i < COALESCED_CALLS; i++)
             CHECK(nccl.ReduceScatter(input + i * c.bytes, output + i * c.bytes / c.ranks, c.part(), type, ncclSum, comm, stream));
@@ -60,7 +92,12 @@ __device__ inline float expected(Case c, int rank, size_t i) {
     size_t part = c.part();
     if (c.op == ALL_GATHER) return input_of(i / part, i % part);
     if (c.op == ALL_TO_ALL) return input_of(i / part, rank * part + i % part);
-    if (c.op == BROADCAST) return input_of(0, i);
+    if (c.op == BROADCAST || c.op == SEND) return input_of(0, i);
+    if (c.op == UNEVEN) {
+        int from = 0;
+        for (; i >= c.share(from, rank); from++) i -= c.share(from, rank);
+        return input_of(from, c.sent_before(from, rank) + i);
+    }
     if (c.op == SEND_RECEIVE) return input_of((rank + c.ranks - 1) % c.ranks, i);
     if (c.op != ALL_REDUCE) i = i / part * c.count() + rank * part + i % part;
     float sum = 0;
@@ -76,7 +113,8 @@ __global__ void fill(Case c, int rank, char* input) {
 }
 
 __global__ void count_wrong(Case c, int rank, const char* output, unsigned long long* wrong) {
-    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < c.outputs(); i += gridDim.x * blockDim.x) {
+    size_t outputs = c.outputs(rank);
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < outputs; i += gridDim.x * blockDim.x) {
         float found = c.is_bf16 ? float(reinterpret_cast<const __nv_bfloat16*>(output)[i]) : reinterpret_cast<const float*>(output)[i];
         if (found != expected(c, rank, i)) atomicAdd(wrong, 1);
     }

@@ -1,7 +1,9 @@
 // Times libraries that have NCCL's interface, in turns and on the same buffers, with all ranks on one GPU.
 // It prints a line of JSON for each library and case.
 //
-// usage: harness RANKS [processes] [windows] [eager] NAME=PATH[,LEAST_BLOCKS,MOST_BLOCKS]... OP:TYPE:BYTES...
+// usage: harness RANKS [processes] [hosts] [windows] [eager] NAME=PATH[,LEAST_BLOCKS,MOST_BLOCKS]... OP:TYPE:BYTES...
+//
+// With `hosts`, NCCL takes each process for a host of its own, and so uses its network.
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -38,7 +40,7 @@ struct Entrant {
 
 struct Options {
     int ranks = 0;
-    bool processes = false, windows = false, eager = false;
+    bool processes = false, hosts = false, windows = false, eager = false;
     std::vector<Entrant> entrants;
     std::vector<Case> cases;
 } options;
@@ -167,7 +169,7 @@ class Player {
                     if (!options.eager) return graphs[entrant].replay(stream);
                     for (int i = 0; i < calls; i++) call(entrant);
                 };
-                CHECK(cudaMemsetAsync(buffers.output, 0xff, c.outputs() * c.element(), stream));
+                CHECK(cudaMemsetAsync(buffers.output, 0xff, c.outputs(rank) * c.element(), stream));
                 settle();
                 times[entrant].push_back(greatest(microseconds(work)) / calls);
                 mistakes[entrant] += errors(c);
@@ -185,6 +187,7 @@ void parse(const std::string& word) {
     int least, most;
     size_t bytes;
     if (word == "processes") options.processes = true;
+    else if (word == "hosts") options.hosts = true;
     else if (word == "windows") options.windows = true;
     else if (word == "eager") options.eager = true;
     else if (int fields = std::sscanf(word.c_str(), "%127[^=]=%4095[^,],%d,%d", name, text, &least, &most); fields == 2 || fields == 4) {
@@ -194,7 +197,9 @@ void parse(const std::string& word) {
         Op op = Op(std::find(OP_NAMES, OP_NAMES + OPS, std::string(name)) - OP_NAMES);
         std::string type = text;
         if (op == OPS || (type != "f32" && type != "bf16") || bytes == 0 || bytes % (16 * options.ranks) != 0) fail(word + " is not a case");
-        options.cases.push_back({op, type == "bf16", bytes, options.ranks});
+        Case c = {op, type == "bf16", bytes, options.ranks};
+        if (op == UNEVEN && c.share(0, 0) == 0) fail(word + " is too short to be shared out");
+        options.cases.push_back(c);
     } else fail(word + " is neither a mode, a library nor a case");
 }
 
@@ -223,6 +228,7 @@ int main(int argc, char** argv) {
             threads.emplace_back(run_rank, rank);
         } else if (fork() == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
+            if (options.hosts) setenv("NCCL_HOSTID", ("host" + std::to_string(rank)).c_str(), 1);
             run_rank(rank);
             std::_Exit(0);
         }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub const WEFTLINE: &str = "Weftline";
 const FLOOR: &str = "floor";
+/// The suite that no peer can run: NCCL does not go through host memory between ranks of one GPU.
+pub const HOST_MEMORY: &str = "host_memory";
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -72,7 +74,8 @@ pub struct Cell {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub floor_us: Option<f64>,
     /// The fastest peer's time over Weftline's.
-    pub ratio: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ratio: Option<f64>,
 }
 
 pub struct Results {
@@ -82,13 +85,14 @@ pub struct Results {
 }
 
 impl Record {
-    /// Reads lines of JSON: the record's own fields, and then the samples.
+    /// Reads lines of JSON: the record's own fields, and then the samples. Several runs on one machine may follow each
+    /// other.
     pub fn parse(text: &str) -> Result<Self> {
         let mut lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
         let (first, number) = lines.next().context("it is empty")?;
         let mut record: Self =
             serde_json::from_str(first).with_context(|| format!("line {number} names no machine"))?;
-        for (line, number) in lines {
+        for (line, number) in lines.filter(|&(line, _)| line != first) {
             record
                 .samples
                 .push(serde_json::from_str(line).with_context(|| format!("line {number} is not a timing"))?);
@@ -134,13 +138,18 @@ impl Cell {
         let weftline = peers.remove(WEFTLINE).with_context(|| format!("Weftline has no time for {case}"))?;
         let floor_us = peers.remove(FLOOR).map(|floor| floor.time_us);
         let best = peers.values().map(|peer| peer.time_us).reduce(f64::min);
-        let ratio =
-            rounded(best.with_context(|| format!("no peer has a time for {case}"))? / weftline.time_us);
+        let ratio = best.map(|best| rounded(best / weftline.time_us));
         Ok(Self { case, weftline, peers, floor_us, ratio })
     }
 }
 
 impl Results {
+    /// Fails if a peer's time is missing, as it is after a run of Weftline alone.
+    pub fn check_peers(&self) -> Result<()> {
+        let lone = self.cells.iter().find(|cell| cell.ratio.is_none() && cell.case.suite != HOST_MEMORY);
+        lone.map_or(Ok(()), |cell| bail!("no peer has a time for {}", cell.case))
+    }
+
     /// A line for each cell, so that changes are easy to follow.
     pub fn to_json(&self) -> Result<String> {
         let cells = self.cells.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
@@ -190,7 +199,7 @@ mod tests {
         let cell = results(&[samples, peers].concat()).unwrap().cells.remove(0);
         assert_eq!(
             (cell.ratio, cell.floor_us, cell.peers["A"].settings.as_deref()),
-            (2.5, Some(0.5), Some("y"))
+            (Some(2.5), Some(0.5), Some("y"))
         );
     }
 
@@ -201,7 +210,8 @@ mod tests {
             (&[(WEFTLINE, 1.0, 0), (FLOOR, 1.0, 0)], "no peer"),
             (&[("A", 1.0, 0)], "Weftline has no time"),
         ] {
-            assert!(results(samples).err().unwrap().to_string().contains(cause), "{cause}");
+            let checked = results(samples).and_then(|results| results.check_peers());
+            assert!(checked.unwrap_err().to_string().contains(cause), "{cause}");
         }
     }
 }

@@ -33,6 +33,8 @@ enum Part {
     },
     /// Publish what a bundle's `run` has printed
     Publish { file: PathBuf },
+    /// Print every case in what a bundle's `run` has printed, which may be only some, and publish nothing
+    Show { file: PathBuf },
 }
 
 pub fn main(Arguments { part }: &Arguments) -> Result<()> {
@@ -40,12 +42,10 @@ pub fn main(Arguments { part }: &Arguments) -> Result<()> {
         Some(Part::Cpu) => publish(cpu::measure()?),
         Some(Part::Gpu { bundle: Some(folder) }) => gpu::bundle(folder),
         Some(Part::Gpu { bundle: None }) => publish(gpu::measure()?),
-        Some(Part::Publish { file }) => {
-            let read = std::fs::read_to_string(file).map_err(Into::into);
-            publish(
-                read.and_then(|text| Record::parse(&text))
-                    .with_context(|| format!("reading {}", file.display()))?,
-            )
+        Some(Part::Publish { file }) => publish(read(file)?),
+        Some(Part::Show { file }) => {
+            println!("{}", page::overview(&read(file)?.results()?));
+            Ok(())
         }
         None => {
             publish(cpu::measure()?)?;
@@ -56,6 +56,11 @@ pub fn main(Arguments { part }: &Arguments) -> Result<()> {
             Ok(())
         }
     }
+}
+
+fn read(file: &Path) -> Result<Record> {
+    let text = std::fs::read_to_string(file).map_err(Into::into);
+    text.and_then(|text| Record::parse(&text)).with_context(|| format!("reading {}", file.display()))
 }
 
 /// Writes the record's JSON and plot, and its part of the page.

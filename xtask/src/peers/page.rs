@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
-use super::cells::{Cell, Device, Results, Timing, WEFTLINE, geometric_mean, size_name};
+use super::cells::{Case, Cell, Device, Results, Timing, WEFTLINE, geometric_mean, size_name};
 use super::comparisons::{self, Comparison};
 
 /// The peer that gets a column of its own: NCCL with graph mixing, which is its default.
@@ -21,7 +21,10 @@ pub fn replace(page: &str, name: &str, tables: &str) -> Result<String> {
 
 pub fn tables(results: &Results) -> Result<String> {
     let (name, comparisons) = (results.device.name(), comparisons::of(results.device));
-    let mut parts = vec![format!("Measured on: {}.", results.machine), summary(results, comparisons)?];
+    results.check_peers()?;
+    let compared = comparisons.iter().map(|comparison| Ok((comparison, comparison.cells(results)?)));
+    let summary = summary(results.device, &compared.collect::<Result<Vec<_>>>()?);
+    let mut parts = vec![format!("Measured on: {}.", results.machine), summary];
     parts.push(format!("![Time against size](performance/{name}.svg)"));
     for comparison in comparisons.iter().filter(|comparison| comparison.is_detailed) {
         parts.push(times(comparison, &comparison.cells(results)?));
@@ -30,27 +33,43 @@ pub fn tables(results: &Results) -> Result<String> {
     Ok(parts.join("\n\n"))
 }
 
+/// Every cell of a run that may have covered only some cases, and the means that it has cells for.
+pub fn overview(results: &Results) -> String {
+    let row = |cell: &Cell| {
+        let peers = cell.peers.iter().map(|(name, peer)| format!("{name}: {}", timing(peer)));
+        let ratio = cell.ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default();
+        let Case { suite, op, data_type, ranks, bytes } = &cell.case;
+        let case = format!("{suite} {op} {data_type} {ranks} ranks {}", size_name(*bytes));
+        vec![case, timing(&cell.weftline), ratio, Vec::from_iter(peers).join("; ")]
+    };
+    let rows = results.cells.iter().filter(|cell| cell.case.op != "set_up").map(row);
+    let cells = table(["Case", WEFTLINE, "Speed-up", "Peers"].map(String::from).to_vec(), rows.collect());
+    let compared = (comparisons::of(results.device).iter())
+        .filter_map(|comparison| Some((comparison, comparison.cells(results).ok()?)));
+    format!("{cells}\n\n{}", summary(results.device, &Vec::from_iter(compared)))
+}
+
 fn table(head: Vec<String>, rows: Vec<Vec<String>>) -> String {
     let rule = vec!["---".into(); head.len()];
     let lines = [head, rule].into_iter().chain(rows).map(|cells| format!("| {} |", cells.join(" | ")));
     lines.collect::<Vec<_>>().join("\n")
 }
 
-fn summary(results: &Results, comparisons: &[Comparison]) -> Result<String> {
-    let on_gpu = results.device == Device::Gpu;
+/// A row for each comparison that has a peer.
+fn summary(device: Device, compared: &[(&Comparison, Vec<&Cell>)]) -> String {
+    let on_gpu = device == Device::Gpu;
     let mut head = ["Speed-up over the fastest peer", "Mean", "Least"].map(String::from).to_vec();
     head.extend(on_gpu.then(|| "Mean over NCCL with graph mixing".into()));
-    let row = |comparison: &Comparison| {
-        let cells = comparison.cells(results)?;
-        let mean = geometric_mean(cells.iter().map(|cell| cell.ratio));
-        let least = cells.iter().map(|cell| cell.ratio).fold(f64::INFINITY, f64::min);
+    let row = |(comparison, cells): &(&Comparison, Vec<&Cell>)| {
+        let ratios = || cells.iter().filter_map(|cell| cell.ratio);
+        let (least, mean) = (ratios().reduce(f64::min)?, geometric_mean(ratios()));
         let mut row = vec![comparison.title.into(), format!("{mean:.2}"), format!("{least:.2}")];
         let usual =
             cells.iter().filter_map(|cell| Some(cell.peers.get(USUAL_NCCL)?.time_us / cell.weftline.time_us));
         row.extend(on_gpu.then(|| format!("{:.2}", geometric_mean(usual))));
-        Ok(row)
+        Some(row)
     };
-    Ok(table(head, comparisons.iter().map(row).collect::<Result<_>>()?))
+    table(head, compared.iter().filter_map(row).collect())
 }
 
 /// The f32 times of every library, by ranks and size.
@@ -88,7 +107,7 @@ fn set_up(results: &Results) -> Option<String> {
             .iter()
             .find(|cell| (&*cell.case.suite, &*cell.case.op, cell.case.ranks) == (suite, "set_up", 8))?;
         let times =
-            [cell.weftline.time_us, cell.weftline.time_us * cell.ratio].map(|time| figure(time / 1e3));
+            [cell.weftline.time_us, cell.weftline.time_us * cell.ratio?].map(|time| figure(time / 1e3));
         Some([title.into()].into_iter().chain(times).collect())
     };
     let rows = [("Kernels in the driver's cache", "threads"), ("Empty cache", "cold")].map(row);

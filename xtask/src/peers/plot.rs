@@ -6,17 +6,18 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::cells::{Cell, Results, WEFTLINE, size_name};
+use super::cells::{Cell, HOST_MEMORY, Results, WEFTLINE, size_name};
 use super::comparisons;
 
 const OURS: RGBColor = RGBColor(0, 114, 178);
 const THEIRS: RGBColor = RGBColor(213, 94, 0);
 const PANEL: (u32, u32) = (440, 300);
 
-/// A panel for each detailed comparison, in f32 and with its most ranks.
+/// A panel for each detailed comparison with a peer, in f32 and with its most ranks.
 pub fn draw(results: &Results, file: &Path) -> Result<()> {
-    let comparisons: Vec<_> =
-        comparisons::of(results.device).iter().filter(|comparison| comparison.is_detailed).collect();
+    let comparisons: Vec<_> = (comparisons::of(results.device).iter())
+        .filter(|comparison| comparison.is_detailed && comparison.suite != HOST_MEMORY)
+        .collect();
     let rows = comparisons.len().div_ceil(2);
     let sheet = SVGBackend::new(file, (2 * PANEL.0, rows as u32 * PANEL.1)).into_drawing_area();
     sheet.fill(&WHITE)?;
@@ -34,7 +35,7 @@ pub fn draw(results: &Results, file: &Path) -> Result<()> {
 fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, title: &str, cells: &[&Cell]) -> Result<()> {
     let ours: Vec<_> = cells.iter().map(|cell| (cell.case.bytes.ilog2(), cell.weftline.time_us)).collect();
     let theirs: Vec<_> =
-        ours.iter().zip(cells).map(|(&(size, time), cell)| (size, time * cell.ratio)).collect();
+        ours.iter().zip(cells).filter_map(|(&(size, time), cell)| Some((size, time * cell.ratio?))).collect();
     let times = || ours.iter().chain(&theirs).map(|&(_, time)| time);
     let times = times().fold(f64::INFINITY, f64::min) / 2.0..times().fold(0.0, f64::max) * 2.0;
     let sizes = || ours.iter().map(|&(size, _)| size);
