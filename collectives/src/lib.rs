@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `digest` | A hash that is the same on every rank |
 //! | `sync` | Locking that survives a panic |
+//! | `numa` | Keeping threads and their memory near a device |
 //! | `geometry` | How scratch is divided into channels and queues |
 //! | `topology_facts` | The cost model's figures, and a topology's bottlenecks and rings |
 //! | `algorithms` | One rank's plan for each algorithm |
@@ -47,6 +48,7 @@ mod geometry;
 mod health;
 mod memory;
 mod messages;
+mod numa;
 mod planner;
 mod proxy;
 mod recorder;

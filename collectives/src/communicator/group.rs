@@ -190,7 +190,7 @@ unsafe fn launch(shares: &mut [Share<'_>]) -> Result<()> {
     }
     let batches: Vec<Batch<'_>> = (shares.iter())
         .map(|share| {
-            Batch::new(share.communicator.session(), share.builder.work_list.as_slice(), share.workers)
+            share.communicator.batch(share.builder.work_list.as_slice(), share.workers)
         })
         .collect();
     let (executor, stream) = (shares[0].communicator.device().executor(), shares[0].streams[0]);

@@ -1,6 +1,5 @@
 //! Issuing one operation alone.
 
-use weftline_hal_core::exec::Batch;
 use weftline_hal_core::{Result, Stream};
 
 use super::Communicator;
@@ -73,7 +72,7 @@ impl Communicator {
             (Err(_), _) => {}
         }
         let workers = builder.work_list.place(self.geometry.workers);
-        let batch = Batch::new(self.session(), builder.work_list.as_slice(), workers);
+        let batch = self.batch(builder.work_list.as_slice(), workers);
         // SAFETY: the planner's plans stay inside their channels, the turn is ours, and the caller
         // vouches for the stream and the buffers.
         let outcome = unsafe { self.device().executor().launch(stream, &[batch]) };

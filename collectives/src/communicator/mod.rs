@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::Duration;
 
-use weftline_hal_core::exec::{OwnedStream, Session};
+use weftline_hal_core::exec::{Batch, OwnedStream, Session, Work};
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{
     Algorithm, Capability, Collective, Count, DataType, Device, Error, ErrorKind, Operator, Rank, Result,
@@ -27,6 +27,7 @@ use crate::geometry::Geometry;
 use crate::health::Health;
 use crate::memory::{MemoryManager, Windows};
 use crate::planner::CallShape;
+use crate::proxy::Forecast;
 use crate::recorder::Report;
 use crate::setup::{self, Obstacles, Ready};
 use crate::survivors::Survivors;
@@ -55,6 +56,7 @@ pub struct Communicator {
     builder: Mutex<LaunchBuilder>,
     own_stream: OnceLock<Box<dyn OwnedStream>>,
     network: Option<String>,
+    forecast: Option<Forecast>,
     parent_ranks: Option<Vec<Rank>>,
     obstacles: Obstacles,
     multicast: Capability,
@@ -74,6 +76,7 @@ impl Communicator {
             geometry,
             planner,
             network,
+            forecast,
             obstacles,
             multicast,
         } = setup::connect(&membership, &config)?;
@@ -99,6 +102,7 @@ impl Communicator {
             builder: Mutex::new(LaunchBuilder::new(planner)),
             own_stream: OnceLock::new(),
             network,
+            forecast,
             parent_ranks: None,
             obstacles,
             multicast,
@@ -275,6 +279,15 @@ impl Communicator {
         let mut descendant = Self::connect(membership, self.config.clone())?;
         descendant.parent_ranks = Some(parent_ranks);
         Ok(descendant)
+    }
+
+    /// `work` as a batch that is about to be launched, which the network proxy is told.
+    #[inline]
+    fn batch<'a>(&'a self, work: &'a [Work], workers: u32) -> Batch<'a> {
+        if let Some(forecast) = &self.forecast {
+            forecast.announce(work);
+        }
+        Batch::new(self.session(), work, workers)
     }
 
     #[inline]

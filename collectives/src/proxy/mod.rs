@@ -5,13 +5,16 @@
 //! backends, and answers peers while the caller is in no call.
 
 mod call_log;
+mod forecast;
 mod one_sided;
+mod pace;
 mod traffic;
 
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::exec::{Network, Pump};
 use weftline_hal_core::memory::{Mapping, Staging};
@@ -19,16 +22,16 @@ use weftline_hal_core::net::Endpoint;
 use weftline_hal_core::{Bytes, Device, Error, Result};
 
 pub(crate) use self::call_log::CallLog;
+use self::forecast::Announced;
+pub(crate) use self::forecast::Forecast;
 pub(crate) use self::one_sided::{Target, Targets};
+use self::pace::Pace;
 use self::traffic::Traffic;
 use crate::geometry::Geometry;
 use crate::health::Health;
+use crate::numa;
 use crate::sync::lock;
 
-/// How long the background thread keeps polling after it last had work, since a device cannot wake it.
-const STAY_HOT: Duration = Duration::from_millis(2);
-/// The longest that the thread sleeps between polls for a device.
-const DEVICE_NAP: Duration = Duration::from_micros(200);
 /// The time between the thread's polls for a blocking backend that is in no call, while peers can write to windows.
 const WINDOW_NAP: Duration = Duration::from_millis(1);
 /// The time between polls for a blocking backend that is in no call, while there is no window.
@@ -55,6 +58,7 @@ pub(crate) struct ProxyContext {
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
     network: Network,
+    forecast: Option<Forecast>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -80,11 +84,23 @@ impl Proxy {
         let mut network = Network::new(memory, geometry.queue_size, shared.clone());
         network.mirror = mirror;
         let thread = std::thread::Builder::new().name("weftline-net".into());
-        let serving = shared.clone();
-        let thread = thread
-            .spawn(move || serving.serve(&context))
-            .map_err(|cause| Error::system("starting a thread", cause))?;
-        Ok(Self { shared, network, thread: Some(thread) })
+        let announced = (!context.device.executor().limits(1).blocking).then(Arc::<Announced>::default);
+        let (serving, watched) = (shared.clone(), announced.clone());
+        let serve = move || {
+            numa::move_to(context.device.info().numa_node);
+            match watched {
+                Some(announced) => serving.serve_device(&context, &announced),
+                None => serving.serve_absent_caller(&context),
+            }
+        };
+        let thread = thread.spawn(serve).map_err(|cause| Error::system("starting a thread", cause))?;
+        let forecast = announced.map(|announced| Forecast { announced, thread: thread.thread().clone() });
+        Ok(Self { shared, network, forecast, thread: Some(thread) })
+    }
+
+    /// What launches must be announced to, unless the backend polls for itself.
+    pub fn forecast(&self) -> Option<Forecast> {
+        self.forecast.clone()
     }
 
     pub fn network(&self) -> Network {
@@ -105,22 +121,31 @@ impl Drop for Proxy {
 }
 
 impl Shared {
-    fn serve(&self, ProxyContext { device, health, targets, .. }: &ProxyContext) {
-        let blocking = device.executor().limits(1).blocking;
-        let mut last_busy = Instant::now();
-        while !self.stopping.load(Ordering::Relaxed) && !health.status().is_stopped() {
-            if blocking {
-                let busy = self.traffic.try_lock().is_ok_and(|mut traffic| traffic.poll_for_absent_caller());
-                if !busy {
-                    std::thread::park_timeout(if targets.is_empty() { IDLE_NAP } else { WINDOW_NAP });
-                }
-            } else if self.poll() {
-                last_busy = Instant::now();
-            } else if last_busy.elapsed() < STAY_HOT {
-                std::thread::yield_now();
-            } else {
-                std::thread::park_timeout(DEVICE_NAP);
+    fn is_serving(&self, health: &Health) -> bool {
+        !self.stopping.load(Ordering::Relaxed) && !health.status().is_stopped()
+    }
+
+    fn serve_absent_caller(&self, ProxyContext { health, targets, .. }: &ProxyContext) {
+        while self.is_serving(health) {
+            if !self.traffic.try_lock().is_ok_and(|mut traffic| traffic.poll_for_absent_caller()) {
+                std::thread::park_timeout(if targets.is_empty() { IDLE_NAP } else { WINDOW_NAP });
             }
+        }
+    }
+
+    fn serve_device(&self, ProxyContext { health, targets, .. }: &ProxyContext, announced: &Announced) {
+        // Linux would let each nap run 50 µs over.
+        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+        let (mut pace, mut launches) = (Pace::new(), 0);
+        while self.is_serving(health) {
+            let latest = announced.launches.load(Ordering::Relaxed);
+            if self.poll() | (std::mem::replace(&mut launches, latest) != latest) {
+                pace.note_activity();
+                continue;
+            }
+            let messages = announced.messages.load(Ordering::Relaxed);
+            // Peers may write to a window at any time.
+            pace.rest(|| lock(&self.traffic).finished_messages() != messages || !targets.is_empty());
         }
     }
 }

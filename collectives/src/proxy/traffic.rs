@@ -46,6 +46,8 @@ pub(super) struct Traffic {
     queue_size: usize,
     /// How many messages have been taken from each queue.
     taken: Vec<u32>,
+    /// How many posted messages have been flagged as done.
+    finished_messages: u64,
     /// Indexed by token.
     pending: Vec<Option<Pending>>,
     free_tokens: Vec<usize>,
@@ -66,6 +68,7 @@ impl Traffic {
             context,
             queue_size: geometry.queue_size.0,
             taken: vec![0; geometry.workers as usize],
+            finished_messages: 0,
             pending: Vec::new(),
             free_tokens: Vec::new(),
             finished: Vec::new(),
@@ -74,6 +77,10 @@ impl Traffic {
             broken: None,
             has_inbox: false,
         }
+    }
+
+    pub fn finished_messages(&self) -> u64 {
+        self.finished_messages
     }
 
     /// Moves messages on, and says whether any started or finished.
@@ -234,6 +241,7 @@ impl Traffic {
             }
             self.pending[index] = None;
             self.free_tokens.push(index);
+            self.finished_messages += 1;
             // Release: the worker sees the chunk before the flag.
             envelope.done.store(1, Ordering::Release);
         }

@@ -27,7 +27,7 @@ use crate::geometry::Geometry;
 use crate::health::Health;
 use crate::memory::{Imports, MemoryManager, Windows};
 use crate::planner::{Planner, Policy};
-use crate::proxy::{Proxy, ProxyContext};
+use crate::proxy::{Forecast, Proxy, ProxyContext};
 use crate::survivors::Survivors;
 
 /// How long a rank that cannot take part tries to tell the others so.
@@ -53,6 +53,7 @@ pub(crate) struct Ready {
     pub planner: Planner,
     /// The name of the network provider, if one is open.
     pub network: Option<String>,
+    pub forecast: Option<Forecast>,
 
     pub obstacles: Obstacles,
     /// Whether the ranks use multicast, and if not why.
@@ -151,6 +152,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         proxy.as_ref().map(Proxy::network),
         multicast.as_ref().map(|bound| bound.address()),
     );
+    let forecast = proxy.as_ref().and_then(Proxy::forecast);
     let keep = Arc::new(Resources {
         _proxy: proxy,
         _multicast: multicast,
@@ -196,6 +198,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         geometry,
         planner,
         network,
+        forecast,
         obstacles,
         multicast,
     })

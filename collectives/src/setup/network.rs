@@ -12,6 +12,7 @@ use super::network_trial;
 use super::on_device::OnDevice;
 use crate::config::{Config, Features};
 use crate::geometry::Geometry;
+use crate::numa;
 use crate::proxy::{Proxy, RegisteredEndpoint};
 
 /// With shorter queues, few chunks would be long enough for a mirror.
@@ -161,7 +162,7 @@ fn open_endpoint(
     is_mirrored: bool,
 ) -> Result<RegisteredEndpoint> {
     let memory = setup.device.memory();
-    let staging: Arc<dyn Staging> = memory.staging(size)?.into();
+    let staging: Arc<dyn Staging> = numa::run_on(setup.device.info().numa_node, || memory.staging(size))?.into();
     let mirror: Option<Arc<dyn Mapping>> =
         is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
     let endpoint = if let Some(mirror) = &mirror {
