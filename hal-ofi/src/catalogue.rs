@@ -19,8 +19,9 @@ pub struct Catalogue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Extras {
     None,
+    /// Remote reads and writes.
     Reads,
-    /// Reads, also from and into device memory.
+    /// The same, also from and into device memory.
     DeviceReads,
 }
 
@@ -46,7 +47,8 @@ impl Catalogue {
             let wish = &mut *hints.first;
             wish.caps = sys::FI_TAGGED | sys::FI_SEND | sys::FI_RECV;
             if extras >= Extras::Reads {
-                wish.caps |= sys::FI_RMA | sys::FI_READ | sys::FI_REMOTE_READ;
+                wish.caps |=
+                    sys::FI_RMA | sys::FI_READ | sys::FI_REMOTE_READ | sys::FI_WRITE | sys::FI_REMOTE_WRITE;
             }
             // The mode bits list what we can do for a provider, which clears those that it does not need.
             wish.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
@@ -196,6 +198,11 @@ impl Entry<'_> {
     /// Whether the provider demands a bit of the registration mode.
     pub fn demands(&self, mode: c_int) -> bool {
         self.domain().mr_mode & mode != 0
+    }
+
+    /// How many bytes a write can put in its target's completion.
+    pub fn notice_size(&self) -> usize {
+        self.domain().cq_data_size
     }
 
     pub fn key_size(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Weftline's network provider on libfabric, 1.17 to 2.x, which is opened at run time.
 //!
-//! It asks little of a libfabric provider: reliable datagrams with tags, and remote reads if there are
+//! It asks little of a libfabric provider: reliable datagrams with tags, and remote writes or reads if there are
 //! any. Ordering, matching and flow control are done here, since that is where providers differ most.
 
 mod catalogue;
@@ -32,12 +32,13 @@ pub struct OfiProvider {
     name: String,
     is_hardware_only: bool,
     uses_rma: bool,
+    uses_writes: bool,
 }
 
 impl OfiProvider {
     /// The providers that libfabric has here and that `FI_PROVIDER` allows, best first.
     pub fn any() -> Self {
-        Self { name: "ofi".into(), is_hardware_only: false, uses_rma: true }
+        Self { name: "ofi".into(), is_hardware_only: false, uses_rma: true, uses_writes: true }
     }
 
     /// Like [`Self::any`], with only the providers that drive a NIC themselves.
@@ -54,6 +55,12 @@ impl OfiProvider {
     #[must_use]
     pub fn without_rma(self) -> Self {
         Self { uses_rma: false, ..self }
+    }
+
+    /// Has receivers read long messages, as is done where a provider's writes do not tell their target.
+    #[must_use]
+    pub fn without_writes(self) -> Self {
+        Self { uses_writes: false, ..self }
     }
 
     /// Remote reads would save shm no copy.
@@ -140,7 +147,8 @@ impl Provider for OfiProvider {
             Some(offer) => offer.clone(),
             None => self.offers()?.swap_remove(0),
         };
-        let port = self.open_port(offer.trim_start_matches("ofi:"), options)?;
+        let mut port = self.open_port(offer.trim_start_matches("ofi:"), options)?;
+        port.writes &= self.uses_writes;
         // The provider may have brought exit handlers of its own.
         exit::guard();
         Ok(Box::new(OfiEndpoint::new(port, options)?))

@@ -14,7 +14,7 @@ use weftline_hal_support::auth;
 use crate::catalogue::{Description, Entry};
 use crate::sys::{self, Api, fid};
 
-/// The most operations in flight, and so the size of the completion queue.
+/// The most operations in flight. The completion queue has room for those, and for as many writes of peers.
 pub const DEPTH: usize = 1024;
 /// More than any provider's address takes.
 const NAME_ROOM: usize = 512;
@@ -60,6 +60,8 @@ pub struct Port {
     owners: Vec<Keep>,
     /// Set if long messages were left unfinished.
     pub is_interrupted: bool,
+    /// Whether long messages can be written into their receives, with a completion at both ends.
+    pub writes: bool,
     has_peers: bool,
     is_alone: bool,
 }
@@ -81,11 +83,35 @@ impl Port {
             regions: Vec::new(),
             owners: Vec::new(),
             is_interrupted: false,
+            writes: false,
             has_peers: false,
             is_alone: false,
         };
         port.build(peers)?;
+        port.writes = port.can_write()?;
         Ok(port)
+    }
+
+    /// Providers state the size of a completion's data even if only their sends carry any, so they are listed here.
+    fn can_write(&self) -> Result<bool> {
+        let (entry, _pass) = (self.entry(), sys::pass()?);
+        // The older EFA cards imitate writes, with copies that the CPU makes.
+        let efa_writes = || {
+            let (mut is_emulated, mut length) = (1_u8, 1);
+            let (option, value) = (sys::FI_OPT_EFA_EMULATED_WRITE, (&raw mut is_emulated).cast());
+            // SAFETY: the endpoint is open, and the option is one byte.
+            let status = unsafe {
+                let ops = &*(*self.endpoint.cast::<sys::fid_ep>()).ops;
+                (ops.getopt)(self.endpoint, sys::FI_OPT_ENDPOINT, option, value, &mut length)
+            };
+            status == 0 && is_emulated == 0
+        };
+        let is_listed = match entry.stack().as_str() {
+            "verbs;ofi_rxm" | "tcp;ofi_rxm" | "tcp" => true,
+            "efa" => efa_writes(),
+            _ => false,
+        };
+        Ok(is_listed && entry.has_rma() && entry.notice_size() >= size_of::<u32>())
     }
 
     fn build(&mut self, peers: usize) -> Result<()> {
@@ -120,7 +146,7 @@ impl Port {
                 sys::fi_av_attr { r#type: self.entry().address_vector_type(), count: peers, ..zeroed() };
             self.addresses =
                 make("fi_av_open", &mut |out| (domain.av_open)(self.domain, &mut table, out, none))?;
-            let mut queue = sys::fi_cq_attr { size: DEPTH, format: sys::FI_CQ_FORMAT_MSG, ..zeroed() };
+            let mut queue = sys::fi_cq_attr { size: 2 * DEPTH, format: sys::FI_CQ_FORMAT_DATA, ..zeroed() };
             self.completions =
                 make("fi_cq_open", &mut |out| (domain.cq_open)(self.domain, &mut queue, out, none))?;
             self.endpoint = make("fi_endpoint", &mut |out| (domain.endpoint)(self.domain, info, out, none))?;
@@ -181,7 +207,7 @@ impl Port {
         self.owners.push(owner);
     }
 
-    /// Registers memory as far as the provider demands, and for peers to read if `is_exposed`. The memory is the
+    /// Registers memory as far as the provider demands, and for peers to reach if `is_exposed`. The memory is the
     /// host's, unless `device` says otherwise.
     ///
     /// # Safety
@@ -208,8 +234,11 @@ impl Port {
             self.regions.push(region);
             return Ok(());
         }
-        let access =
-            sys::FI_SEND | sys::FI_RECV | if is_exposed { sys::FI_READ | sys::FI_REMOTE_READ } else { 0 };
+        let mut access = sys::FI_SEND | sys::FI_RECV;
+        if is_exposed {
+            access |= sys::FI_READ | sys::FI_REMOTE_READ;
+            access |= if self.writes { sys::FI_WRITE | sys::FI_REMOTE_WRITE } else { 0 };
+        }
         // The key is all that guards the memory, so where we choose it, it is random.
         let key = u64::from_ne_bytes(auth::random()?) >> (65 - 8 * entry.key_size().clamp(1, 8));
         // SAFETY: the domain and the endpoint are open, and the memory outlives the registration.

@@ -37,6 +37,8 @@ pub enum Verb {
     Send { to: u64, tag: u64 },
     Receive { tag: u64 },
     Read { from: u64, address: u64, key: u64 },
+    // The target finds `notice` in its queue's `written`.
+    Write { to: u64, address: u64, key: u64, notice: u32 },
 }
 
 /// An operation, whose `purpose` comes back when it is done.
@@ -58,6 +60,8 @@ pub struct Queue<P> {
     backlog: VecDeque<Operation<P>>,
     /// The purposes of finished operations, each with the length that was received or why it failed.
     pub done: VecDeque<(P, Result<usize>)>,
+    /// The notices of peers' writes whose data is in place.
+    pub written: VecDeque<u32>,
 }
 
 impl<P: Copy> Queue<P> {
@@ -65,7 +69,15 @@ impl<P: Copy> Queue<P> {
         let scratch = Lent::new(DEPTH);
         port.hold(scratch.clone());
         let (in_flight, free) = (vec![None; DEPTH], (0..DEPTH).rev().collect());
-        Self { port, scratch, in_flight, free, backlog: VecDeque::new(), done: VecDeque::new() }
+        Self {
+            port,
+            scratch,
+            in_flight,
+            free,
+            backlog: VecDeque::new(),
+            done: VecDeque::new(),
+            written: VecDeque::new(),
+        }
     }
 
     /// Starts an operation, now or later. Operations may overtake each other.
@@ -99,10 +111,13 @@ impl<P: Copy> Queue<P> {
         let (function, status) = unsafe {
             let (sys::fid_ep { tagged, rma, .. }, data) =
                 (endpoint.cast::<sys::fid_ep>().read(), data.as_ptr());
+            let local = libc::iovec { iov_base: data.cast(), iov_len: size };
+            // Only at this level does a completion mean that closing cannot lose the message.
+            let flags = sys::FI_COMPLETION | sys::FI_TRANSMIT_COMPLETE;
             match verb {
                 Verb::Send { to, tag } => {
                     let message = sys::fi_msg_tagged {
-                        msg_iov: &libc::iovec { iov_base: data.cast(), iov_len: size },
+                        msg_iov: &local,
                         desc: &mut descriptor,
                         iov_count: 1,
                         addr: to,
@@ -111,8 +126,6 @@ impl<P: Copy> Queue<P> {
                         context,
                         data: 0,
                     };
-                    // Only at this level does a completion mean that closing cannot lose the message.
-                    let flags = sys::FI_COMPLETION | sys::FI_TRANSMIT_COMPLETE;
                     ("fi_tsendmsg", ((*tagged).sendmsg)(endpoint, &message, flags))
                 }
                 Verb::Receive { tag } => {
@@ -121,6 +134,20 @@ impl<P: Copy> Queue<P> {
                 }
                 Verb::Read { from, address, key } => {
                     ("fi_read", ((*rma).read)(endpoint, data, size, descriptor, from, address, key, context))
+                }
+                Verb::Write { to, address, key, notice } => {
+                    let remote = sys::fi_rma_iov { addr: address, len: size, key };
+                    let message = sys::fi_msg_rma {
+                        msg_iov: &local,
+                        desc: &mut descriptor,
+                        iov_count: 1,
+                        addr: to,
+                        rma_iov: &remote,
+                        rma_iov_count: 1,
+                        context,
+                        data: notice.into(),
+                    };
+                    ("fi_writemsg", ((*rma).writemsg)(endpoint, &message, flags | sys::FI_REMOTE_CQ_DATA))
                 }
             }
         };
@@ -136,7 +163,7 @@ impl<P: Copy> Queue<P> {
         let (queue, _pass) = (self.port.completions, sys::pass()?);
         // SAFETY: the completion queue is open, and has the format of these entries.
         let (entries, count) = unsafe {
-            let mut entries: [sys::fi_cq_msg_entry; BATCH] = zeroed();
+            let mut entries: [sys::fi_cq_data_entry; BATCH] = zeroed();
             let count = ((*(*queue.cast::<sys::fid_cq>()).ops).read)(queue, entries.as_mut_ptr(), BATCH);
             (entries, count as c_int)
         };
@@ -144,9 +171,15 @@ impl<P: Copy> Queue<P> {
             sys::FI_EAGAIN => {}
             sys::FI_EAVAIL => self.read_error()?,
             code @ 1.. => return Err(self.port.api.error("fi_cq_read", code)),
-            _ => entries[..count as usize]
-                .iter()
-                .try_for_each(|each| self.retire(each.op_context, Ok(each.len)))?,
+            _ => {
+                for entry in &entries[..count as usize] {
+                    if entry.flags & sys::FI_REMOTE_WRITE == 0 {
+                        self.retire(entry.op_context, Ok(entry.len))?;
+                    } else if entry.flags & sys::FI_REMOTE_CQ_DATA != 0 {
+                        self.written.push_back(entry.data as u32);
+                    }
+                }
+            }
         }
 
         // One peer that is still connecting must hold up no other.
@@ -154,7 +187,9 @@ impl<P: Copy> Queue<P> {
         for _ in 0..self.backlog.len() {
             let Some(operation) = self.backlog.pop_front() else { break };
             let peer = match operation.verb {
-                Verb::Send { to: peer, .. } | Verb::Read { from: peer, .. } => Some(peer),
+                Verb::Send { to: peer, .. }
+                | Verb::Write { to: peer, .. }
+                | Verb::Read { from: peer, .. } => Some(peer),
                 Verb::Receive { .. } => None,
             };
             if refusing.contains(&peer) {

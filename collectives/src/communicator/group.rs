@@ -189,9 +189,7 @@ unsafe fn launch(shares: &mut [Share<'_>]) -> Result<()> {
             share.builder.work_list.place(share.communicator.geometry.workers / jobs.len() as u32);
     }
     let batches: Vec<Batch<'_>> = (shares.iter())
-        .map(|share| {
-            share.communicator.batch(share.builder.work_list.as_slice(), share.workers)
-        })
+        .map(|share| share.communicator.batch(share.builder.work_list.as_slice(), share.workers))
         .collect();
     let (executor, stream) = (shares[0].communicator.device().executor(), shares[0].streams[0]);
     let others = || shares.iter().flat_map(|share| &share.streams[1..]);

@@ -28,9 +28,8 @@ pub(crate) struct Forecast {
 impl Forecast {
     /// Wakes the thread for work that is about to be launched, if that work needs it.
     pub fn announce(&self, list: &[Work]) {
-        let needs_proxy = |work: &&Work| {
-            work.staged.plan.needs().intersects(StepKinds::NETWORK.union(StepKinds::COUNTERS))
-        };
+        let needs_proxy =
+            |work: &&Work| work.staged.plan.needs().intersects(StepKinds::NETWORK.union(StepKinds::COUNTERS));
         if let Some(messages) = list.iter().filter(needs_proxy).map(messages_of).reduce(u64::wrapping_add) {
             self.announced.messages.fetch_add(messages, Ordering::Relaxed);
             self.announced.launches.fetch_add(1, Ordering::Relaxed);

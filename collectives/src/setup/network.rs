@@ -162,7 +162,8 @@ fn open_endpoint(
     is_mirrored: bool,
 ) -> Result<RegisteredEndpoint> {
     let memory = setup.device.memory();
-    let staging: Arc<dyn Staging> = numa::run_on(setup.device.info().numa_node, || memory.staging(size))?.into();
+    let staging: Arc<dyn Staging> =
+        numa::run_on(setup.device.info().numa_node, || memory.staging(size))?.into();
     let mirror: Option<Arc<dyn Mapping>> =
         is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
     let endpoint = if let Some(mirror) = &mirror {

@@ -1,5 +1,6 @@
-//! The endpoint. A short message is copied into a [packet]. A long one is offered in a packet, and moves
-//! once its receive is known: the receiver reads it, or posts receives of the exact size and pulls it.
+//! The endpoint. A short message is copied into a [packet]. A long one moves once its receive is known: it
+//! is written into a [slot](slots), or else offered in a packet. The receiver of an offer asks for a write, or reads the
+//! message, or posts receives of the exact size and pulls it, whichever is the first that all ranks can do.
 //!
 //! So a provider never holds a long message for which there is no receive, and never truncates one.
 //! Several providers stall other traffic in the first case, and lose the connection in the second.
@@ -7,6 +8,7 @@
 mod packet;
 mod receiving;
 mod sending;
+mod slots;
 #[cfg(test)]
 mod tests;
 
@@ -24,7 +26,8 @@ use weftline_hal_support::auth;
 use weftline_hal_support::matching::Matcher;
 use weftline_hal_support::wait::Backoff;
 
-use self::packet::{Arrival, PACKET_SIZE, Unsent};
+use self::packet::{Arrival, MessageId, PACKET_SIZE, Unsent};
+use self::slots::Slots;
 use crate::port::Port;
 use crate::queue::{Lent, Queue};
 
@@ -43,7 +46,7 @@ enum Purpose {
     /// had left.
     Outbox { buffer: usize, to: Rank, is_owed: bool },
     /// A piece of the long message with this number.
-    Piece(u64),
+    Piece(u32),
 }
 
 /// A long message, at either end.
@@ -55,7 +58,15 @@ struct Transfer {
     /// The pieces in flight.
     pieces: usize,
     /// The sender's number for the message, if the sender must be told when the message has been read.
-    read_from: Option<u64>,
+    read_from: Option<u32>,
+    /// The message, if this is a send or a slot.
+    id: Option<MessageId>,
+}
+
+impl Transfer {
+    fn new(peer: Rank, request: Request, size: Bytes) -> Self {
+        Self { peer, request, size, pieces: 0, read_from: None, id: None }
+    }
 }
 
 /// What precedes the provider's own name in an address.
@@ -63,7 +74,8 @@ struct Transfer {
 #[repr(C)]
 struct Abilities {
     address_format: u32,
-    has_rma: u32,
+    has_rma: u16,
+    writes: u16,
     max_message: u64,
     /// Identifies the process if the provider allows only one rank per process, and is 0 otherwise.
     lone_process: u64,
@@ -90,10 +102,11 @@ pub struct OfiEndpoint {
     next_out: HashMap<(Rank, u16), u32>,
     next_in: HashMap<(Rank, u16), u32>,
     /// Messages that overtook others, by peer, tag and number.
-    early: HashMap<(Rank, u16, u32), Arrival>,
+    early: HashMap<MessageId, Arrival>,
     matcher: Matcher<Arrival>,
-    transfers: HashMap<u64, Transfer>,
-    last_transfer: u64,
+    transfers: HashMap<u32, Transfer>,
+    last_transfer: u32,
+    slots: Slots,
     next_piece_tag: u64,
     /// The peers that an operation has failed to reach.
     unreachable: HashMap<Rank, Error>,
@@ -118,6 +131,7 @@ impl OfiEndpoint {
             lone_process,
             address_format: entry.address_format(),
             has_rma: entry.has_rma().into(),
+            writes: port.writes.into(),
             max_message: entry.max_message() as u64,
         };
         // The other half of the provider's receives is for long messages.
@@ -144,7 +158,8 @@ impl OfiEndpoint {
             early: HashMap::new(),
             matcher: Matcher::default(),
             transfers: HashMap::new(),
-            last_transfer: 0,
+            last_transfer: u32::from_ne_bytes(auth::random()?),
+            slots: Slots::default(),
             // A piece has no header, so its tag is all that a stranger would have to know.
             next_piece_tag: 1 + u64::from(u32::from_ne_bytes(auth::random()?)) % receiving::PIECE_TAGS,
             unreachable: HashMap::new(),
@@ -194,12 +209,30 @@ impl OfiEndpoint {
                 Purpose::Piece(transfer) => self.finish_piece(transfer, outcome)?,
             }
         }
+        while let Some(transfer) = self.queue.written.pop_front() {
+            self.backoff.reset();
+            self.note_written(transfer)?;
+        }
         self.flush();
         Ok(())
     }
 
-    fn add_transfer(&mut self, transfer: Transfer) -> u64 {
-        self.last_transfer += 1;
+    fn writes(&self) -> bool {
+        self.abilities.writes != 0
+    }
+
+    /// The address and the key by which peers reach a request's memory.
+    fn exposed(&self, request: &Request) -> Result<(u64, u64)> {
+        let region = self.queue.port.region(request.data, request.size.0)?;
+        Ok(((request.data.addr().get() - region.origin) as u64, region.key))
+    }
+
+    fn add_transfer(&mut self, transfer: Transfer) -> u32 {
+        self.last_transfer = self.last_transfer.wrapping_add(1);
+        // A patient receive can outlast a full turn of the numbers.
+        while self.transfers.contains_key(&self.last_transfer) {
+            self.last_transfer = self.last_transfer.wrapping_add(1);
+        }
         self.transfers.insert(self.last_transfer, transfer);
         self.last_transfer
     }
@@ -210,7 +243,7 @@ impl OfiEndpoint {
         (0..size).step_by(most).map(move |offset| (offset, most.min(size - offset)))
     }
 
-    fn finish_piece(&mut self, number: u64, outcome: Result<usize>) -> Result<()> {
+    fn finish_piece(&mut self, number: u32, outcome: Result<usize>) -> Result<()> {
         let Some(transfer) = self.transfers.get_mut(&number) else { return Ok(()) };
         outcome.map_err(|error| reaching(transfer.peer, error))?;
         transfer.pieces -= 1;
@@ -220,8 +253,9 @@ impl OfiEndpoint {
         Ok(())
     }
 
-    fn finish_transfer(&mut self, number: u64) {
-        if let Some(Transfer { peer, request, size, read_from, .. }) = self.transfers.remove(&number) {
+    fn finish_transfer(&mut self, number: u32) {
+        if let Some(Transfer { peer, request, size, read_from, id, .. }) = self.transfers.remove(&number) {
+            id.and_then(|id| self.slots.offered.remove(&id));
             read_from.into_iter().for_each(|transfer| self.report_taken(peer, transfer));
             self.finished.push(Completion { token: request.token, peer, size });
         }
@@ -268,6 +302,7 @@ impl Endpoint for OfiEndpoint {
                 ));
             }
             self.abilities.has_rma &= theirs.has_rma;
+            self.abilities.writes &= theirs.writes;
             self.abilities.max_message = self.abilities.max_message.min(theirs.max_message);
             self.queue.port.insert(name).map_err(|error| reaching(peer, error))
         };
@@ -291,10 +326,11 @@ impl Endpoint for OfiEndpoint {
     unsafe fn receive(&mut self, from: Option<Rank>, request: Request) -> Result<()> {
         self.check(from, &request)?;
         self.backoff.reset();
-        if let Some((_, Arrival { header, data })) = self.matcher.receive(from, request) {
-            self.deliver(header, &data, request);
+        let arrival = self.matcher.receive(from, request);
+        if let Some(from) = from.filter(|_| self.writes()) {
+            self.advertise(from, request, arrival.is_none())?;
         }
-        Ok(())
+        arrival.map_or(Ok(()), |(_, Arrival { header, data })| self.deliver(header, &data, request))
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {
@@ -309,7 +345,10 @@ impl Endpoint for OfiEndpoint {
             return Ok(());
         }
         if self.failure.is_none() && !self.unreachable.is_empty() {
-            let mut needed = self.transfers.values().map(|transfer| transfer.peer);
+            // A slot needs no more of its peer than any other receive: the message may be on its way.
+            let moving =
+                self.transfers.iter().filter(|&(&number, transfer)| !self.slots.is_own(number, transfer));
+            let mut needed = moving.map(|(_, transfer)| transfer.peer);
             self.failure = needed.find_map(|peer| Some(reaching(peer, self.unreachable.get(&peer)?.clone())));
         }
         self.failure.clone().map_or(Ok(()), Err)

@@ -21,20 +21,27 @@ impl OfiEndpoint {
         let mut header =
             Header { kind: Header::MESSAGE, tag, number: *next, size: size.0 as u32, ..Header::default() };
         *next = next.wrapping_add(1);
-        if size.0 <= SHORT && !next.is_multiple_of(RUN_AHEAD) && !self.is_on_device(&request) {
+        let is_short = size.0 <= SHORT && !next.is_multiple_of(RUN_AHEAD) && !self.is_on_device(&request);
+        let id = (to, tag, header.number);
+        let slot = self.take_slot(id, &request);
+        if is_short && slot.is_none() {
             self.send_packet(to, header, Some(request));
             return Ok(());
         }
-        let region = self.queue.port.region(request.data, size.0)?;
-        (header.kind, header.key) = (Header::OFFER, region.key);
-        header.address = (request.data.addr().get() - region.origin) as u64;
-        header.transfer = self.add_transfer(Transfer { peer: to, request, size, pieces: 0, read_from: None });
-        self.send_packet(to, header, None);
+        (header.address, header.key) = self.exposed(&request)?;
+        header.transfer = self.add_transfer(Transfer { id: Some(id), ..Transfer::new(to, request, size) });
+        match slot {
+            Some(slot) => self.fill(header.transfer, &slot),
+            None => {
+                self.slots.offered.insert(id, header.transfer);
+                self.send_packet(to, Header { kind: Header::OFFER, ..header }, None);
+            }
+        }
         Ok(())
     }
 
-    pub(super) fn report_taken(&mut self, to: Rank, transfer: u64) {
-        self.send_packet(to, Header { kind: Header::TAKEN, transfer, ..Header::default() }, None);
+    pub(super) fn report_taken(&mut self, to: Rank, offer: u32) {
+        self.send_packet(to, Header { kind: Header::TAKEN, offer, ..Header::default() }, None);
     }
 
     pub(super) fn send_packet(&mut self, to: Rank, header: Header, request: Option<Request>) {
@@ -75,18 +82,22 @@ impl OfiEndpoint {
     /// Acts on a receiver's answer to an offer.
     pub(super) fn hear_answer(&mut self, header: Header) -> Result<()> {
         let (peer, wanted) = (Rank(header.from), header.size as usize);
-        let pieces = self.pieces(wanted);
-        let transfer = (self.transfers.get_mut(&header.transfer))
+        let (pieces, writes) = (self.pieces(wanted), self.writes());
+        let transfer = (self.transfers.get_mut(&header.offer))
             .filter(|transfer| transfer.peer == peer && transfer.pieces == 0 && wanted <= transfer.size.0)
             .ok_or_else(|| broken_protocol(peer))?;
         if header.kind == Header::TAKEN {
-            self.finish_transfer(header.transfer);
+            self.finish_transfer(header.offer);
             return Ok(());
         }
         transfer.pieces = pieces.len();
-        for ((offset, size), tag) in pieces.zip(header.key..) {
-            let (verb, purpose) =
-                (Verb::Send { to: self.peers[peer.index()], tag }, Purpose::Piece(header.transfer));
+        let (to, purpose) = (self.peers[peer.index()], Purpose::Piece(header.offer));
+        let Header { address, key, transfer: notice, .. } = header;
+        for ((offset, size), index) in pieces.zip(0..) {
+            let verb = match writes {
+                true => Verb::Write { to, address: address.wrapping_add(offset as u64), key, notice },
+                false => Verb::Send { to, tag: key.wrapping_add(index) },
+            };
             // SAFETY: the piece lies in the send, which completes only after all of its pieces.
             unsafe {
                 self.queue.submit(Operation { verb, data: transfer.request.data.add(offset), size, purpose })

@@ -67,10 +67,10 @@ fn run(sides: &mut [Side], is_done: impl Fn(&[Side]) -> bool) {
     }
 }
 
-/// Runs `test` on three ranks, with and without remote reads, and with and without a small size limit.
+/// Runs `test` on three ranks, with remote writes, remote reads and neither, and with and without a small size limit.
 fn in_every_mode(test: impl Fn(Vec<Side>)) {
     let provider = OfiProvider::named("tcp");
-    for provider in [provider.clone(), provider.without_rma()] {
+    for provider in [provider.clone(), provider.clone().without_writes(), provider.without_rma()] {
         for limit in [None, Some(40_000_u64)] {
             let open = |rank| {
                 let options = EndpointOptions::new(Rank(rank), 3, [7; 32], Ipv4Addr::LOCALHOST.into());
@@ -151,10 +151,81 @@ fn a_completed_send_survives_the_senders_closing() {
     });
 }
 
+#[test]
+#[ignore = "needs libfabric; `cargo xtask test --backend=ofi` runs it"]
+fn receives_get_their_own_messages_however_the_two_ends_are_timed() {
+    in_every_mode(|mut sides| {
+        let (sizes, mut state) = ([9, packet::SHORT + 1, 30_000, 70_000], 1_u64);
+        let mut random = |below: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) as usize % below
+        };
+        let lengths: Vec<usize> = (0..200).map(|_| sizes[random(4)]).collect();
+        let (mut sent, mut receives) = (0, Vec::new());
+        while sent.min(receives.len()) < lengths.len() {
+            match random(6) {
+                0 if sent < lengths.len().min(receives.len() + 3) => {
+                    sides[0].send(1, 5, &message(sent, lengths[sent]));
+                    sent += 1;
+                }
+                1 if receives.len() < lengths.len().min(sent + 3) => {
+                    let size = if random(4) == 0 { sizes[random(4)] } else { lengths[receives.len()] };
+                    receives.push(sides[1].receive(Some(0), 5, size));
+                }
+                choice => {
+                    let side = &mut sides[choice % 2];
+                    side.endpoint.poll(&mut side.finished).unwrap();
+                }
+            }
+        }
+        run(&mut sides, |sides| sides[..2].iter().all(|side| side.finished.len() == lengths.len()));
+        for (seed, (length, receive)) in lengths.into_iter().zip(receives).enumerate() {
+            assert_eq!(sides[1].completion(receive).unwrap().size, Bytes(length));
+            assert!(sides[1].contents(receive) == message(seed, length.min(receive.size.0)), "{seed}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs libfabric; `cargo xtask test --backend=ofi` runs it"]
+fn a_message_for_an_advertised_slot_costs_one_write_and_no_packet() {
+    let open = |rank| {
+        let options = EndpointOptions::new(Rank(rank), 2, [7; 32], Ipv4Addr::LOCALHOST.into());
+        let port = OfiProvider::named("tcp").open_port("tcp", &options).unwrap();
+        let (mut endpoint, memory) = (OfiEndpoint::new(port, &options).unwrap(), Lent::new(LONG));
+        // SAFETY: the owner is the memory itself.
+        unsafe { endpoint.register(memory.at(0), Bytes(LONG), memory.clone()) }.unwrap();
+        (endpoint, Request { tag: 5, data: memory.at(0), size: Bytes(LONG), token: 0 })
+    };
+    let [(mut sender, send), (mut receiver, receive)] = [0, 1].map(open);
+    let (addresses, mut finished, start) =
+        ([sender.address(), receiver.address()], Vec::new(), Instant::now());
+    sender.set_peers(&addresses).and(receiver.set_peers(&addresses)).unwrap();
+    let mut poll = |ends: [&mut OfiEndpoint; 2]| {
+        assert!(start.elapsed() < Duration::from_secs(60), "the endpoints are stuck");
+        ends.into_iter().for_each(|end| end.poll(&mut finished).unwrap());
+        finished.len()
+    };
+    // SAFETY: each request has its memory to itself, and the receive's is read once it has completed.
+    unsafe {
+        receiver.receive(Some(Rank(0)), receive).unwrap();
+        while sender.slots.theirs.is_empty() || receiver.free_buffers.len() < BUFFERS {
+            poll([&mut sender, &mut receiver]);
+        }
+        // No packet can leave any more.
+        [&mut sender, &mut receiver].into_iter().for_each(|end| end.free_buffers.clear());
+        send.data.write_bytes(7, LONG);
+        sender.send(Rank(1), send).unwrap();
+        while poll([&mut sender, &mut receiver]) < 2 {}
+        assert!(std::slice::from_raw_parts(receive.data.as_ptr(), LONG) == [7; LONG]);
+    }
+    assert!([sender, receiver].iter().all(|end| end.unsent.is_empty() && end.transfers.is_empty()));
+}
+
 /// The `tcp` provider has no FI_HMEM, so host memory is declared to be a device's once the port is open.
 #[test]
 #[ignore = "needs libfabric; `cargo xtask test --backend=ofi` runs it"]
-fn device_memory_is_read_remotely_and_never_copied() {
+fn device_memory_is_reached_remotely_and_never_copied() {
     let open = |rank| {
         let mut options = EndpointOptions::new(Rank(rank), 3, [7; 32], Ipv4Addr::LOCALHOST.into());
         let (port, memory) =

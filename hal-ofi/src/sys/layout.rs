@@ -22,7 +22,8 @@ fn declarations_match_the_headers() {
     for (name, size) in [
         ("fi_av_attr", size_of::<super::fi_av_attr>()),
         ("fi_cq_attr", size_of::<super::fi_cq_attr>()),
-        ("fi_cq_msg_entry", size_of::<super::fi_cq_msg_entry>()),
+        ("fi_cq_data_entry", size_of::<super::fi_cq_data_entry>()),
+        ("fi_msg_rma", size_of::<super::fi_msg_rma>()),
         ("fi_msg_tagged", size_of::<super::fi_msg_tagged>()),
         ("fi_context2", size_of::<crate::queue::Scratch>()),
     ] {

@@ -30,9 +30,12 @@ constants! {
     FI_RMA: u64 = 1 << 2;
     FI_TAGGED: u64 = 1 << 3;
     FI_READ: u64 = 1 << 8;
+    FI_WRITE: u64 = 1 << 9;
     FI_RECV: u64 = 1 << 10;
     FI_SEND: u64 = 1 << 11;
     FI_REMOTE_READ: u64 = 1 << 12;
+    FI_REMOTE_WRITE: u64 = 1 << 13;
+    FI_REMOTE_CQ_DATA: u64 = 1 << 17;
     FI_COMPLETION: u64 = 1 << 24;
     FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
     FI_HMEM: u64 = 1 << 47;
@@ -52,7 +55,8 @@ constants! {
     FI_EP_RDM: c_int = 3;
     FI_THREAD_SAFE: c_int = 1;
     FI_RM_ENABLED: c_int = 2;
-    FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_CQ_FORMAT_DATA: c_int = 3;
+    FI_OPT_ENDPOINT: c_int = 0;
     FI_BUS_PCI: c_int = 1;
     FI_LINK_DOWN: c_int = 1;
     FI_ENABLE: c_int = 6;
@@ -61,6 +65,9 @@ constants! {
     FI_ENODATA: c_int = 61;
     FI_EAVAIL: c_int = 259;
 }
+
+/// From `fi_ext.h` of release 1.18. Earlier releases refuse the option.
+pub const FI_OPT_EFA_EMULATED_WRITE: c_int = 2 - (0xefa << 16);
 
 type Any = *mut c_void;
 type Fid = *mut fid;
@@ -76,7 +83,7 @@ structures! {
     fi_ep_attr { r#type: c_int, _protocol: [u32; 2], max_msg_size: usize }
     fi_domain_attr {
         _domain: Any, name: *const c_char, threading: c_int, _progress: [c_int; 2], resource_mgmt: c_int,
-        av_type: c_int, mr_mode: c_int, mr_key_size: usize,
+        av_type: c_int, mr_mode: c_int, mr_key_size: usize, cq_data_size: usize,
     }
     fi_fabric_attr { _fabric: Any, name: *const c_char, prov_name: *mut c_char }
     fid_nic { fid: fid, _device_attr: Any, bus_attr: *const fi_bus_attr, link_attr: *const fi_link_attr }
@@ -115,23 +122,35 @@ structures! {
     fid_cq { fid: fid, ops: *const fi_ops_cq }
     fi_ops_cq {
         _size: usize,
-        read: unsafe extern "C" fn(Fid, *mut fi_cq_msg_entry, usize) -> isize,
+        read: unsafe extern "C" fn(Fid, *mut fi_cq_data_entry, usize) -> isize,
         _readfrom: usize,
         readerr: unsafe extern "C" fn(Fid, *mut fi_cq_err_entry, u64) -> isize,
         _unused: [usize; 3],
         strerror: unsafe extern "C" fn(Fid, c_int, Any, *mut c_char, usize) -> *const c_char,
     }
-    fi_cq_msg_entry { op_context: Any, _flags: u64, len: usize }
+    fi_cq_data_entry { op_context: Any, flags: u64, len: usize, _buf: Any, data: u64 }
     fi_cq_err_entry {
         op_context: Any, _unused: [u64; 6], err: c_int, prov_errno: c_int, err_data: Any, err_data_size: usize,
         _room_for_later_releases: [u64; 4],
     }
 
     fid_ep {
-        fid: fid, _ops: Any, cm: *const fi_ops_cm, _msg: Any, rma: *const fi_ops_rma, tagged: *const fi_ops_tagged,
+        fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, _msg: Any, rma: *const fi_ops_rma,
+        tagged: *const fi_ops_tagged,
     }
+    fi_ops_ep { _unused: [usize; 2], getopt: unsafe extern "C" fn(Fid, c_int, c_int, Any, *mut usize) -> c_int }
     fi_ops_cm { _unused: [usize; 2], getname: unsafe extern "C" fn(Fid, *mut u8, *mut usize) -> c_int }
-    fi_ops_rma { _size: usize, read: unsafe extern "C" fn(Fid, *mut u8, usize, Any, u64, u64, u64, Any) -> isize }
+    fi_ops_rma {
+        _size: usize,
+        read: unsafe extern "C" fn(Fid, *mut u8, usize, Any, u64, u64, u64, Any) -> isize,
+        _unused: [usize; 4],
+        writemsg: unsafe extern "C" fn(Fid, *const fi_msg_rma, u64) -> isize,
+    }
+    fi_rma_iov { addr: u64, len: usize, key: u64 }
+    fi_msg_rma {
+        msg_iov: *const libc::iovec, desc: *mut Any, iov_count: usize, addr: u64, rma_iov: *const fi_rma_iov,
+        rma_iov_count: usize, context: Any, data: u64,
+    }
     fi_ops_tagged {
         _size: usize,
         recv: unsafe extern "C" fn(Fid, *mut u8, usize, Any, u64, u64, u64, Any) -> isize,
