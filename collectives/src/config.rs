@@ -9,7 +9,6 @@ use weftline_hal_core::net::Provider;
 use weftline_hal_core::{Algorithm, Bytes, Device, Error, Rank, Result};
 
 use crate::bootstrap::{Rendezvous, UniqueId};
-use crate::geometry::DEFAULT_SCRATCH;
 use crate::topology_facts::Model;
 
 /// A rank's place in a job, and how it finds the others.
@@ -77,8 +76,8 @@ pub struct Config {
     pub reproducible: bool,
     /// What must not be used. A feature that any rank turns off is off for all.
     pub disabled: Features,
-    /// The most scratch memory for this rank.
-    pub scratch: Bytes,
+    /// The most scratch memory for this rank. The default is 32 MiB for each rank of the job, from 64 to 256 MiB.
+    pub scratch: Option<Bytes>,
     /// The most workers (thread blocks, on a GPU) for one call.
     pub max_workers: Option<u32>,
     /// The figures behind the choice of algorithm.
@@ -108,7 +107,7 @@ impl Config {
             algorithm: None,
             reproducible: false,
             disabled: Features::NONE,
-            scratch: DEFAULT_SCRATCH,
+            scratch: None,
             max_workers: None,
             model: Model::default(),
             trace_folder: None,
@@ -122,10 +121,9 @@ impl Config {
     pub(crate) fn validate(&self) -> Result<()> {
         // Backends keep offsets into scratch in 32 bits.
         const MOST_SCRATCH: Bytes = Bytes::mib(2048);
-        if self.scratch > MOST_SCRATCH {
+        if let Some(scratch) = self.scratch.filter(|&scratch| scratch > MOST_SCRATCH) {
             return Err(Error::invalid(format!(
-                "{} of scratch is more than the {MOST_SCRATCH} allowed",
-                self.scratch
+                "{scratch} of scratch is more than the {MOST_SCRATCH} allowed"
             )));
         }
         if self.max_workers == Some(0) {

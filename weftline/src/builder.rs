@@ -126,7 +126,7 @@ impl Builder {
         Self { reproducible: Some(reproducible), ..self }
     }
 
-    /// The most scratch memory per rank; 64 MiB by default (`WEFTLINE_SCRATCH`, such as `16M`).
+    /// The most scratch memory per rank; by default 32 MiB for each rank of the job, from 64 to 256 MiB (`WEFTLINE_SCRATCH`, such as `16M`).
     pub fn scratch(self, size: Bytes) -> Self {
         Self { scratch: Some(size), ..self }
     }
@@ -295,7 +295,7 @@ impl Builder {
         config.disabled = setting(self.disabled, "DISABLE", str::parse)?.unwrap_or(config.disabled);
         config.reproducible =
             setting(self.reproducible, "REPRODUCIBLE", flag)?.unwrap_or(config.reproducible);
-        config.scratch = setting(self.scratch, "SCRATCH", str::parse)?.unwrap_or(config.scratch);
+        config.scratch = setting(self.scratch, "SCRATCH", str::parse)?;
         config.max_workers = setting(self.max_workers, "MAX_WORKERS", number)?;
         config.model = setting(self.model.clone(), "MODEL", |path| Model::from_file(Path::new(path)))?
             .unwrap_or_default();

@@ -146,3 +146,31 @@ fn thousands_of_ranks_are_planned_and_verified() {
     assert_eq!(answer.algorithm, Algorithm::Hierarchical);
     assert!(matches!(answer.verdict, Verdict::Verified { .. }), "{:?}", answer.verdict);
 }
+
+/// These are the model's figures, and so guard the plans and their sizes. They time nothing.
+#[test]
+fn large_calls_are_planned_to_fill_the_links_and_the_nics() {
+    use Collective::{AllGather, AllReduce, AllToAll, ReduceScatter, SendRecv};
+    for (name, collective, least_gbs) in [
+        ("hgx-b200-2x8", AllReduce, 270.0),
+        ("hgx-b200-2x8", AllGather, 190.0),
+        ("hgx-b200-2x8", ReduceScatter, 190.0),
+        ("hgx-b200-2x8", AllToAll, 65.0),
+        ("a100-8", SendRecv, 150.0),
+        ("hgx-b200-8", SendRecv, 200.0),
+        ("hgx-b200-2x8", SendRecv, 200.0),
+        ("gb200-nvl72", SendRecv, 200.0),
+    ] {
+        let topology = load(name).unwrap();
+        let estimate = explain(&topology, &Question::new(collective, LARGE)).unwrap().estimate;
+        let others = 1.0 - 1.0 / topology.size() as f64;
+        let on_the_bus = match collective {
+            AllReduce => 2.0 * others,
+            SendRecv => 1.0,
+            _ => others,
+        };
+        let gbs = LARGE.0 as f64 * on_the_bus / estimate.predicted_us / 1e3;
+        assert!(gbs >= least_gbs, "{collective} on {name} reaches {gbs} GB/s");
+        assert!(estimate.chunk >= Bytes::kib(64), "{collective} on {name} has chunks of {}", estimate.chunk);
+    }
+}

@@ -88,7 +88,8 @@ impl Hierarchical {
             lanes,
             stages: FIRST_FOLD + 2 * trees.height() + 2,
             inboxes: facts.largest + parts + 1,
-            network_pipes: 3 * ways,
+            // A gateway has a parent and two children at most, and only other domains to choose them from.
+            network_pipes: ways * (facts.domains - 1).min(3),
             breadth: facts.largest,
             ..Outline::hop(load)
         }

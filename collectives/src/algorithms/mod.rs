@@ -12,7 +12,7 @@ mod tree;
 mod two_shot;
 
 use enum_dispatch::enum_dispatch;
-use weftline_hal_core::plan::Plan;
+use weftline_hal_core::plan::{Part, Plan};
 use weftline_hal_core::{Algorithm, Collective, Rank};
 
 use self::builder::{Builder, Protocol};
@@ -38,6 +38,9 @@ pub(crate) struct Request {
     pub ll: bool,
     /// Whether a partial result is the mean of its ranks, because their sum might not fit the type.
     pub keeps_means: bool,
+    /// How many calls the plan runs at once, with one handshake and one set of flags. Several have
+    /// [parts of their own](FusedParts).
+    pub calls: u32,
 }
 
 impl Request {
@@ -58,6 +61,29 @@ impl Request {
     }
 }
 
+/// How the parts of fused calls are numbered: all inputs' parts, call after call, then one that is empty, and then the
+/// same again for the outputs. A buffer that holds a single part has that part under each of its numbers.
+#[derive(Clone, Copy)]
+pub(crate) struct FusedParts {
+    pub calls: u32,
+    pub parts_per_call: u32,
+}
+
+impl FusedParts {
+    pub fn input(self, call: u32, part: Part) -> Part {
+        Part(call * self.parts_per_call + part.0)
+    }
+
+    pub fn empty(self) -> Part {
+        self.input(self.calls, Part(0))
+    }
+
+    /// The part of the output that goes with this part of the input.
+    pub fn output(self, input: Part) -> Part {
+        Part(self.empty().0 + 1 + input.0)
+    }
+}
+
 /// The sizes and loads of all ranks' plans, known before any is written. An outline is the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outline {
@@ -72,6 +98,9 @@ pub(crate) struct Outline {
     /// Whether two ranks share their inboxes for each other, as one ring of twice the slots. Each then
     /// writes what it has last read, which its cache still owns. Every pipe must have a reverse in its stage.
     pub duplex: bool,
+    /// Whether an inbox of a sequential plan has one slot and not two, which doubles the chunk. That suits a plan whose
+    /// chunks go through many later stages, so that the slot is long free when the next chunk comes.
+    pub shallow: bool,
     /// The most ends of network pipes on one rank: between two stages if sequential, else in all.
     pub network_pipes: u32,
     /// The most chunks that a rank takes in at one stage.
@@ -89,10 +118,30 @@ impl Outline {
             sequential: false,
             inboxes: 1,
             duplex: false,
+            shallow: false,
             network_pipes: 1,
             breadth: 1,
             load,
         }
+    }
+
+    /// The outline of so many calls in one plan.
+    pub fn times(self, calls: u32) -> Self {
+        let (load, times) = (self.load, f64::from(calls));
+        let [link, nic, local, piped, messages] =
+            [load.link, load.nic, load.local, load.piped, load.messages].map(|amount| amount * times);
+        Self {
+            inboxes: self.inboxes * calls,
+            network_pipes: self.network_pipes * calls,
+            breadth: self.breadth * calls,
+            load: Load { link, nic, local, piped, messages, ..load },
+            ..self
+        }
+    }
+
+    /// The number of slots behind one inbox.
+    pub fn inbox_depth(&self, protocol: Protocol) -> u32 {
+        if self.shallow { 1 } else { protocol.depth() << u8::from(self.duplex) }
     }
 }
 
@@ -154,8 +203,10 @@ pub(crate) enum Arrangement {
 
 impl Arrangement {
     /// All arrangements. Of two with equal predicted times, the earlier is chosen.
-    pub const ALL: [Self; 7] = [
-        Self::OneShot(OneShot),
+    pub const ALL: [Self; 8] = [
+        // With more network peers at once, chunks would have to shrink to fit the queue.
+        Self::OneShot(OneShot { wave: 32 }),
+        Self::OneShot(OneShot { wave: 1 }),
         Self::TwoShot(TwoShot),
         Self::Ring(Ring),
         Self::Tree(Tree),
@@ -175,7 +226,10 @@ impl Arrangement {
     ) -> Plan {
         let lanes = (0..outline.lanes).map(|index| {
             let mut lane = Builder::new(facts, me, *request, outline, protocol, index);
-            self.write(&mut lane);
+            for call in 0..request.calls {
+                lane.call = call;
+                self.write(&mut lane);
+            }
             lane.finish()
         });
         Plan::new(lanes.collect())

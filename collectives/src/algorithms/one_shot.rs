@@ -9,12 +9,12 @@ use super::builder::{Builder, Row};
 use super::{Arrange, Load, Outline, Refusal, Request};
 use crate::topology_facts::TopologyFacts;
 
-/// The most network peers that a rank exchanges distinct parts with at once. With more, chunks
-/// would have to shrink to fit the queue, so the peers are served in waves.
-const WAVE: u32 = 32;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct OneShot;
+pub(crate) struct OneShot {
+    /// The most network peers that a rank exchanges distinct parts with at once. More are served in waves. Few at a
+    /// time get longer messages, but each wave pays the network's latency.
+    pub wave: u32,
+}
 
 impl Arrange for OneShot {
     fn algorithm(&self) -> Algorithm {
@@ -33,7 +33,10 @@ impl Arrange for OneShot {
         if !personal && size as usize >= Step::MAX_PLACES {
             return Err("one transfer cannot reach that many ranks");
         }
-        let waves = if personal { waves(facts) } else { 1 };
+        let waves = if personal { self.waves(facts) } else { 1 };
+        if self.wave == 1 && waves == 1 {
+            return Err("there is no need for waves");
+        }
         // Two ranks halve an all-reduce, so that its direct plan can give each of them a half.
         let halves = collective == AllReduce && size == 2 && linked == 1 && !request.ll;
         let copies = if halves { 2 } else { 1 };
@@ -47,7 +50,7 @@ impl Arrange for OneShot {
         };
         let load = Load {
             linked_hops: u32::from(remote == 0),
-            network_hops: if remote == 0 { 0 } else { waves },
+            network_hops: if remote == 0 { 0 } else { waves.min(remote) },
             link: facts.mesh(copies * linked),
             nic: if collective.is_rooted() { facts.nic(remote) } else { facts.shared_nic(remote) },
             local: local * f64::from(copies),
@@ -56,7 +59,7 @@ impl Arrange for OneShot {
             fill: 0.0,
         };
         let one_writer = matches!(collective, Broadcast | Scatter);
-        let peers_at_once = if waves > 1 { WAVE } else { remote };
+        let peers_at_once = if waves > 1 { self.wave } else { remote };
         Ok(Outline {
             parts: if matches!(collective, AllReduce | Barrier | Broadcast | Reduce) { copies } else { size },
             lanes: 1,
@@ -64,6 +67,7 @@ impl Arrange for OneShot {
             sequential: waves > 1 || request.is_ragged(),
             inboxes: if one_writer { 1 } else { copies * linked },
             duplex: request.is_duplex(facts),
+            shallow: waves > 1,
             network_pipes: peers_at_once * if collective.is_rooted() { 1 } else { 2 },
             breadth: if collective == Broadcast {
                 1
@@ -80,9 +84,9 @@ impl Arrange for OneShot {
             Collective::ReduceScatter => reduce_scatter(lane),
             Collective::Broadcast => broadcast(lane),
             Collective::Reduce => reduce(lane),
-            Collective::AllToAll => all_to_all(lane),
-            Collective::Gather => gather(lane),
-            Collective::Scatter => scatter(lane),
+            Collective::AllToAll => self.all_to_all(lane),
+            Collective::Gather => self.gather(lane),
+            Collective::Scatter => self.scatter(lane),
             _ => all_reduce(lane),
         }
     }
@@ -132,46 +136,64 @@ fn reduce(lane: &mut Builder<'_>) {
     }
 }
 
-fn all_to_all(lane: &mut Builder<'_>) {
-    let row = Row::Each(0);
-    let incoming = if lane.request.is_ragged() { lane.facts.size } else { 0 };
-    for peer in lane.others() {
-        // In place, a part has left by the time that the peer's takes its room.
-        let stage = wave(lane, peer);
-        lane.pass(stage, Part(peer.0), [Input], [lane.to(peer, row)]);
-        lane.pass(stage + 1, Part(incoming + peer.0), [lane.from(peer, row)], [Output]);
+impl OneShot {
+    fn all_to_all(&self, lane: &mut Builder<'_>) {
+        let row = Row::Each(0);
+        let incoming = if lane.request.is_ragged() { lane.facts.size } else { 0 };
+        for peer in lane.others() {
+            // In place, a part has left by the time that the peer's takes its room.
+            let stage = self.wave_of(lane, peer);
+            lane.pass(stage, Part(peer.0), [Input], [lane.to(peer, row)]);
+            lane.pass(stage + 1, Part(incoming + peer.0), [lane.from(peer, row)], [Output]);
+        }
+        lane.pass(1, Part(lane.me.0), [Input], [Output]);
     }
-    lane.pass(1, Part(lane.me.0), [Input], [Output]);
-}
 
-fn gather(lane: &mut Builder<'_>) {
-    let (root, row) = (lane.request.root, Row::Each(0));
-    if lane.me != root {
-        return lane.pass(wave(lane, root), Part(lane.me.0), [Input], [lane.to(root, row)]);
+    fn gather(&self, lane: &mut Builder<'_>) {
+        let (root, row) = (lane.request.root, Row::Each(0));
+        if lane.me != root {
+            return lane.pass(self.wave_of(lane, root), Part(lane.me.0), [Input], [lane.to(root, row)]);
+        }
+        lane.pass(0, Part(root.0), [Input], [Output]);
+        for peer in lane.others() {
+            lane.pass(self.wave_of(lane, peer) + 1, Part(peer.0), [lane.from(peer, row)], [Output]);
+        }
     }
-    lane.pass(0, Part(root.0), [Input], [Output]);
-    for peer in lane.others() {
-        lane.pass(wave(lane, peer) + 1, Part(peer.0), [lane.from(peer, row)], [Output]);
-    }
-}
 
-fn scatter(lane: &mut Builder<'_>) {
-    let (root, row) = (lane.request.root, Row::One(0));
-    if lane.me != root {
-        return lane.pass(wave(lane, root) + 1, Part(lane.me.0), [lane.from(root, row)], [Output]);
+    fn scatter(&self, lane: &mut Builder<'_>) {
+        let (root, row) = (lane.request.root, Row::One(0));
+        if lane.me != root {
+            return lane.pass(
+                self.wave_of(lane, root) + 1,
+                Part(lane.me.0),
+                [lane.from(root, row)],
+                [Output],
+            );
+        }
+        for peer in lane.others() {
+            lane.pass(self.wave_of(lane, peer), Part(peer.0), [Input], [lane.to(peer, row)]);
+        }
+        lane.pass(1, Part(root.0), [Input], [Output]);
     }
-    for peer in lane.others() {
-        lane.pass(wave(lane, peer), Part(peer.0), [Input], [lane.to(peer, row)]);
+
+    fn waves(&self, facts: &TopologyFacts) -> u32 {
+        if facts.size - facts.smallest > self.wave {
+            (facts.domains * facts.largest).div_ceil(self.wave)
+        } else {
+            1
+        }
     }
-    lane.pass(1, Part(root.0), [Input], [Output]);
-}
 
-fn waves(facts: &TopologyFacts) -> u32 {
-    if facts.size - facts.smallest > WAVE { facts.size.div_ceil(WAVE) } else { 1 }
-}
-
-/// The wave in which this rank and `peer` exchange data, which is the same from both ends.
-fn wave(lane: &Builder<'_>, peer: Rank) -> u32 {
-    let at_once = lane.is_linked(peer) || waves(lane.facts) == 1;
-    if at_once { 0 } else { (lane.me.0 + peer.0) % lane.facts.size / WAVE }
+    /// The wave in which this rank and `peer` exchange data, which is the same from both ends. Domains meet in pairs, and
+    /// while two do, each rank of one has a partner in the other, so that no NIC is idle.
+    fn wave_of(&self, lane: &Builder<'_>, peer: Rank) -> u32 {
+        let (facts, topology) = (lane.facts, lane.topology);
+        if lane.is_linked(peer) || self.waves(facts) == 1 {
+            return 0;
+        }
+        let domains = (topology.domain_index(lane.me) + topology.domain_index(peer)) as u32 % facts.domains;
+        let local_ranks =
+            u32::from(topology.local_rank(lane.me).0 + topology.local_rank(peer).0) % facts.largest;
+        (domains * facts.largest + local_ranks) / self.wave
+    }
 }

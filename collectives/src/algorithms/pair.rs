@@ -27,8 +27,14 @@ pub(crate) fn plan(
     protocol: Protocol,
 ) -> Plan {
     let ll = protocol == Protocol::Ll;
-    let request =
-        Request { collective: Collective::SendRecv, root: Rank(0), uneven: false, ll, keeps_means: false };
+    let request = Request {
+        collective: Collective::SendRecv,
+        root: Rank(0),
+        uneven: false,
+        ll,
+        keeps_means: false,
+        calls: 1,
+    };
     let mut lane = Builder::new(facts, me, request, &Outline::hop(Load::default()), protocol, 0);
     match direction {
         Direction::Send => lane.pass(0, Part(0), [Port::Input], [Port::Pipe(peer, 0)]),

@@ -50,6 +50,7 @@ impl Arrange for TwoShot {
             sequential: false,
             inboxes,
             duplex: request.is_duplex(facts),
+            shallow: false,
             network_pipes,
             breadth: size,
             load,

@@ -11,6 +11,7 @@ use super::operation::{Division, Reduction};
 const LIMIT: usize = 1 << 52;
 
 /// A collective's buffers, each empty if this rank does not use it.
+#[derive(Clone, Copy)]
 pub(super) struct Sides {
     pub input: Side,
     pub output: Side,

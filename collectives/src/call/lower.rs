@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use weftline_hal_core::exec::channel::Channels;
-use weftline_hal_core::exec::{Call, Keep, Parts, PeerArguments, Work};
+use weftline_hal_core::exec::{Call, Keep, Parts, PeerArguments, Scalar, Span, Work};
 use weftline_hal_core::plan::{Direction, Plan};
 use weftline_hal_core::{
     Address, Algorithm, Collective, Count, DataType, Error, LocalRank, Operator, Rank, Result, Signature,
@@ -13,10 +13,11 @@ use weftline_hal_core::{
 use super::Caller;
 use super::arguments::{Sides, overlap};
 use super::buffers::{Buffers, Side};
+use super::fuse::{self, Checked};
 use super::operation::{Division, Kind, Operation, Reduction};
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
-use crate::geometry::{Geometry, PAIR_TAG};
+use crate::geometry::Geometry;
 use crate::planner::{CallShape, Planner, Schedule};
 use crate::sync::lock;
 
@@ -28,7 +29,9 @@ pub(crate) struct LaunchBuilder {
     /// The one-step plans of waits, by the local rank awaited, and under `None` that of signals.
     pub(super) counter_plans: HashMap<Option<Option<LocalRank>>, Arc<Plan>>,
     /// This rank's sends to itself, and its receives from itself.
-    loops: [Vec<(DataType, Side)>; 2],
+    pub(super) loops: [Vec<(DataType, Side)>; 2],
+    /// The group's latest short collectives, which wait for others to fuse with.
+    waiting: Vec<Checked>,
     /// Set if the last launch was a single collective whose work can be reused for any call with the same key.
     repeat_key: Option<RepeatKey>,
     /// Whether the last collective has a zero-copy plan. Its work can then be reused only while no buffer is
@@ -102,6 +105,7 @@ impl LaunchBuilder {
             work_list: WorkList::default(),
             counter_plans: HashMap::new(),
             loops: Default::default(),
+            waiting: Vec::new(),
             repeat_key: None,
             has_direct_plan: false,
             predicted_us: 0.0,
@@ -174,6 +178,7 @@ impl LaunchBuilder {
         (self.repeat_key, self.predicted_us) = (None, 0.0);
         self.work_list.clear();
         self.loops.iter_mut().for_each(Vec::clear);
+        self.waiting.clear();
         let mut position = GroupPosition::default();
         for operation in
             operations.clone().filter(|operation| matches!(operation.kind, Kind::Collective { .. }))
@@ -186,8 +191,10 @@ impl LaunchBuilder {
             let (outcome, name) = match *kind {
                 Kind::Collective { collective, reduction, root, division } => {
                     let call = (collective, reduction, root, division);
-                    let width = position.width(weight(operation, caller), caller.geometry.channels);
-                    (self.collective(caller, call, buffers, width, &mut position), collective.name())
+                    (
+                        self.collective(caller, call, buffers, weight(operation, caller), &mut position),
+                        collective.name(),
+                    )
                 }
                 Kind::Pair { peer, direction, patient } => {
                     let name = if direction == Direction::Send { "send" } else { "receive" };
@@ -199,8 +206,10 @@ impl LaunchBuilder {
             };
             outcome.map_err(|error| error.during(name))?;
         }
+        self.fuse_waiting(caller, &mut position)?;
         self.close_loops(caller.geometry)?;
-        self.repeat_key = position.repeat_key.filter(|_| self.work_list.as_slice().len() == 1);
+        self.repeat_key =
+            position.repeat_key.filter(|_| position.of == 1 && self.work_list.as_slice().len() == 1);
         self.trace(caller.rank);
         Ok(())
     }
@@ -211,7 +220,7 @@ impl LaunchBuilder {
         caller: &Caller<'_>,
         (collective, reduction, root, division): (Collective, Reduction, Rank, Division<'_>),
         buffers: &Buffers<'_>,
-        width: u32,
+        weight: u128,
         position: &mut GroupPosition,
     ) -> Result<()> {
         // A lone rank's average becomes a sum. Otherwise some plans would divide by 1 and others only copy, which
@@ -223,31 +232,54 @@ impl LaunchBuilder {
         let mut spans = if uneven { self.work_list.spare_spans() } else { Vec::new() };
         let sides = caller.sides(collective, root, division, buffers, &mut spans)?;
         let scalar = caller.scalar(reduction, data_type)?;
-        let count = sides.count;
-        let schedule = self.planner.collective(&CallShape {
+        let shape = CallShape {
             collective,
             data_type,
             operator,
             root,
-            count,
+            count: sides.count,
             uneven,
-            width,
-        })?;
+            calls: 1,
+            width: 1,
+        };
+        let (call, channels) = (Checked { shape, sides, weight }, caller.geometry.channels);
 
+        // Calls that have a channel each run side by side, handshakes and all.
+        let fuses = position.of > channels.into() && caller.size > 1 && call.may_fuse();
+        if !fuses || self.waiting.first().is_some_and(|first| !first.is_like(&call)) {
+            self.fuse_waiting(caller, position)?;
+        }
+        if !fuses {
+            let is_direct = self.alone(caller, &call, (scalar, division, spans), position)?;
+            position.repeat_key =
+                (!uneven && !is_direct).then(|| RepeatKey::new(collective, reduction, root, buffers));
+            return Ok(());
+        }
+        self.waiting.push(call);
+        if fuse::is_full(&self.waiting, position.weight.div_ceil(channels.into())) {
+            self.fuse_waiting(caller, position)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the work of a collective that has a plan to itself, and says whether it offers the direct plan.
+    #[inline]
+    fn alone(
+        &mut self,
+        caller: &Caller<'_>,
+        Checked { shape, sides, weight }: &Checked,
+        (scalar, division, spans): (Scalar, Division<'_>, Vec<Span>),
+        position: &mut GroupPosition,
+    ) -> Result<bool> {
+        let shape = CallShape { width: position.width(*weight, caller.geometry.channels), ..*shape };
+        let schedule = self.planner.collective(&shape)?;
         self.predicted_us = self.predicted_us.max(schedule.predicted_us);
-        let counts = if let Division::Counts(counts) = division { counts } else { &[] };
-        let words = [schedule.digest, position.index, position.of, uneven.into()];
-        let digest = digest(words.into_iter().chain(counts.iter().map(|&count| count as u64)));
-        let signature =
-            Signature { collective, data_type, operator, algorithm: schedule.algorithm, root, count, digest };
-        let channels = caller.geometry.collective_channels(position.next_channel);
-        position.index += 1;
         self.has_direct_plan = schedule.direct.is_some();
-        position.next_channel = channels.of_piece(schedule.pieces);
+        let counts = if let Division::Counts(counts) = division { counts } else { &[] };
+        let mut work = position.next_work(caller, &shape, schedule, counts.iter().copied());
+        (work.call.input, work.call.output) = (sides.input.address, sides.output.address);
+        (work.call.scalar, work.call.result) = (scalar, sides.result(shape.collective));
 
-        let mut work = plain_work(schedule, channels, signature, sides.input.address, sides.output.address);
-        (work.call.scalar, work.call.ranks) = (scalar, caller.size as u32);
-        work.call.result = sides.result(collective);
         let local_ranks = || caller.topology.domain_of(caller.rank).ranks();
         if matches!(division, Division::Pairs { .. }) {
             let mut pairs = self.work_list.spare_pairs();
@@ -255,85 +287,50 @@ impl LaunchBuilder {
                 [rank.index(), caller.size + rank.index()].map(|part| spans[part].count.0 as u64)
             };
             pairs.extend(local_ranks().iter().map(pair));
-            work.call.peers = PeerArguments::Counts(pairs);
+            (work.call.peers, work.call.lists_results) = (PeerArguments::Counts(pairs), true);
         } else if let Some(direct) =
             schedule.direct.as_ref().filter(|_| schedule.direct_in_place || !sides.in_place)
-            && offer_buffers(&mut work, caller, &sides, local_ranks().len(), &mut self.work_list)
+            && offer_buffers(&mut work, caller, sides, local_ranks().len(), &mut self.work_list)
         {
             work.direct = Some(direct.clone());
         }
-        position.repeat_key =
-            (!uneven && work.direct.is_none()).then(|| RepeatKey::new(collective, reduction, root, buffers));
-        if uneven {
+        if shape.uneven {
             work.call.parts = Parts::Listed(spans);
         }
+        let is_direct = work.direct.is_some();
         self.work_list.push(Track::Collectives, work);
-        Ok(())
+        Ok(is_direct)
     }
 
-    fn pair(
-        &mut self,
-        caller: &Caller<'_>,
-        peer: Rank,
-        direction: Direction,
-        patient: bool,
-        buffers: &Buffers<'_>,
-    ) -> Result<()> {
-        caller.check_rank("peer", peer)?;
-        let (me, data_type, sending) = (caller.rank, buffers.data_type, direction == Direction::Send);
-        let side = if sending { buffers.input } else { buffers.output };
-        caller.check_side("buffer", side, buffers)?;
-        if peer == me {
-            self.loops[usize::from(!sending)].push((data_type, side));
+    #[inline]
+    fn fuse_waiting(&mut self, caller: &Caller<'_>, position: &mut GroupPosition) -> Result<()> {
+        if self.waiting.is_empty() {
             return Ok(());
         }
-        let schedule = self.planner.pair(peer, direction, data_type, side.count)?;
-        self.predicted_us = self.predicted_us.max(schedule.predicted_us);
-        let Caller { topology, geometry, .. } = caller;
-        let channels = match topology.are_linked(me, peer) {
-            true => geometry.pair_channels(topology.local_rank(me), topology.local_rank(peer), sending),
-            false => Geometry::bare_channels(1, PAIR_TAG),
-        };
-        let signature = plain_signature(Collective::SendRecv, data_type, side.count, schedule);
-        let mut work = plain_work(schedule, channels, signature, side.address, side.address);
-        (work.call.patient, work.call.result) = (patient, if sending { Count(0) } else { side.count });
-        let size = caller.size as u32;
-        let track = match sending {
-            true => Track::Send((peer.0 + size - me.0) % size),
-            false => Track::Receive((me.0 + size - peer.0) % size),
-        };
-        self.work_list.push(track, work);
-        Ok(())
+        let mut calls = std::mem::take(&mut self.waiting);
+        let outcome = self.fuse(caller, &calls, position);
+        calls.clear();
+        self.waiting = calls;
+        outcome
     }
 
-    /// Pairs this rank's sends to itself with its receives from itself, in order.
-    #[inline]
-    fn close_loops(&mut self, geometry: &Geometry) -> Result<()> {
-        let [sends, receives] = &self.loops;
-        if sends.len() != receives.len() {
-            let message =
-                format!("the rank has {} sends to itself and {} receives", sends.len(), receives.len());
-            return Err(Error::invalid(message).with_hint("put each in one group with its counterpart"));
+    /// Makes one work of `calls`, or more if the scratch has no room for them all at once.
+    fn fuse(&mut self, caller: &Caller<'_>, calls: &[Checked], position: &mut GroupPosition) -> Result<()> {
+        if let [call] = calls {
+            return self
+                .alone(caller, call, (Scalar::Bits(0), Division::Even, Vec::new()), position)
+                .map(drop);
         }
-        for (&(data_type, input), &(received_type, output)) in sends.iter().zip(receives) {
-            if (data_type, input.count) != (received_type, output.count) {
-                let (sent, received) = (input.count.0, output.count.0);
-                let message = format!(
-                    "the rank sends itself {sent} of {data_type}, but receives {received} of {received_type}"
-                );
-                return Err(Error::invalid(message));
-            }
-            let mut work = copy_work(
-                &mut self.planner,
-                geometry,
-                Collective::SendRecv,
-                data_type,
-                input,
-                output.address,
-            )?;
-            work.call.result = output.count;
-            self.work_list.push(Track::Local, work);
-        }
+        let shape = fuse::shape(calls, position.width(fuse::weight(calls), caller.geometry.channels));
+        let Ok(schedule) = self.planner.collective(&shape) else {
+            let (earlier, later) = calls.split_at(calls.len() / 2);
+            return self.fuse(caller, earlier, position).and_then(|()| self.fuse(caller, later, position));
+        };
+        self.predicted_us = self.predicted_us.max(schedule.predicted_us);
+        let mut work =
+            position.next_work(caller, &shape, schedule, calls.iter().map(|call| call.shape.count.0));
+        fuse::join_buffers(&mut work.call, caller, calls, schedule.part_count, self.work_list.spare_spans());
+        self.work_list.push(Track::Collectives, work);
         Ok(())
     }
 }
@@ -391,6 +388,28 @@ fn offer_buffers(
 }
 
 impl GroupPosition {
+    /// The group's next work, still without buffers. Ranks compare the `counts` too.
+    #[inline]
+    fn next_work(
+        &mut self,
+        caller: &Caller<'_>,
+        shape: &CallShape,
+        schedule: &Schedule,
+        counts: impl Iterator<Item = usize>,
+    ) -> Work {
+        let CallShape { collective, data_type, operator, root, count, uneven, .. } = *shape;
+        let words = [schedule.digest, self.index, self.of, uneven.into()];
+        let digest = digest(words.into_iter().chain(counts.map(|count| count as u64)));
+        let signature =
+            Signature { collective, data_type, operator, algorithm: schedule.algorithm, root, count, digest };
+        let channels = caller.geometry.collective_channels(self.next_channel);
+        self.index += 1;
+        self.next_channel = channels.of_piece(schedule.pieces);
+        let mut work = plain_work(schedule, channels, signature, Address(0), Address(0));
+        work.call.ranks = caller.size as u32;
+        work
+    }
+
     /// The share of the channels for a collective of this weight.
     #[inline]
     fn width(&self, weight: u128, channels: u32) -> u32 {

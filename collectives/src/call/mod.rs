@@ -2,9 +2,12 @@
 
 mod arguments;
 mod buffers;
+mod crew;
+mod fuse;
 mod lower;
 mod one_sided;
 mod operation;
+mod pairs;
 mod summary;
 mod work_list;
 

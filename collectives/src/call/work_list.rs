@@ -7,6 +7,8 @@
 
 use weftline_hal_core::exec::{Parts, PeerArguments, Span, Work, Workers};
 
+use super::crew::{self, Crew};
+
 /// Work on one track must share its workers, because it shares channels or must stay in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Track {
@@ -29,6 +31,9 @@ impl Track {
 pub(crate) struct WorkList {
     entries: Vec<Work>,
     tracks: Vec<Track>,
+    crews: Vec<Crew>,
+    /// The number of each entry's crew.
+    crew_of: Vec<usize>,
     spare_pairs: Vec<Vec<[u64; 2]>>,
     spare_spans: Vec<Vec<Span>>,
 }
@@ -79,32 +84,59 @@ impl WorkList {
     /// Hands out at most `budget` workers, or one per sort if that is more, and says how many.
     #[inline]
     pub fn place(&mut self, budget: u32) -> u32 {
+        let budget = budget.max(1);
         if let [work] = &mut self.entries[..] {
-            work.workers.count = channels_used(work).min(budget).max(1);
+            work.workers.count = channels_used(work).min(budget);
             return work.workers.count;
         }
-        let sorts = self.tracks.chunk_by(|a, b| a.same_sort(*b));
-        let share = (budget / sorts.clone().count().max(1) as u32).max(1);
-        let (mut used, mut rest) = (0, &mut self.entries[..]);
-        for sort in sorts {
-            let tracks = sort.chunk_by(PartialEq::eq);
-            let each = (share / tracks.clone().count() as u32).max(1);
-            let (start, mut next) = (used, used);
-            for track in tracks {
-                let (entries, later) = rest.split_at_mut(track.len());
-                rest = later;
-                // With more tracks than workers, each has one, and they take turns.
-                if next >= start + share {
-                    next = start;
-                }
-                let count = entries.iter().map(channels_used).max().unwrap_or(1).min(each);
-                entries.iter_mut().for_each(|work| work.workers = Workers { first: next, count });
-                next += count;
-                used = used.max(next);
-            }
+        self.form_crews(budget);
+        let used = crew::staff(&mut self.crews, budget);
+        for (work, &crew) in self.entries.iter_mut().zip(&self.crew_of) {
+            work.workers = Workers { first: self.crews[crew].first, count: self.crews[crew].workers };
         }
         used
     }
+
+    /// Gives each track a crew. With more tracks than workers, the sends take turns in theirs, and so do the receives.
+    fn form_crews(&mut self, budget: u32) {
+        let (tracks, budget) = (&self.tracks, budget as usize);
+        let sorts = tracks.chunk_by(|a, b| a.same_sort(*b));
+        let most_per_sort = if tracks.chunk_by(PartialEq::eq).count() <= budget {
+            budget
+        } else {
+            let for_collectives = if tracks.first() == Some(&Track::Collectives) { budget / 3 } else { 0 };
+            let for_copies = usize::from(tracks.last() == Some(&Track::Local));
+            let with_peers =
+                sorts.clone().filter(|sort| matches!(sort[0], Track::Send(_) | Track::Receive(_)));
+            (budget.saturating_sub(for_collectives + for_copies) / with_peers.count().max(1)).max(1)
+        };
+        self.crews.clear();
+        self.crew_of.clear();
+        for sort in sorts {
+            let first = self.crews.len();
+            for (index, track) in sort.chunk_by(PartialEq::eq).enumerate() {
+                if index < most_per_sort {
+                    self.crews.push(Crew::default());
+                }
+                self.crew_of.extend(track.iter().map(|_| first + index % most_per_sort));
+            }
+        }
+        for (work, &crew) in self.entries.iter().zip(&self.crew_of) {
+            let crew = &mut self.crews[crew];
+            crew.channels = crew.channels.max(channels_used(work));
+            crew.weight = crew.weight.saturating_add(weight(work));
+        }
+    }
+}
+
+/// About the bytes that `work` moves.
+fn weight(Work { call, .. }: &Work) -> u64 {
+    let elements = match &call.parts {
+        Parts::Even { total, .. } => total.0,
+        Parts::Listed(spans) => spans.iter().map(|span| span.count.0).sum(),
+        parts => parts.longest().0,
+    };
+    (elements as u64).saturating_mul(call.signature.data_type.size().0 as u64)
 }
 
 /// The number of channels up to the last that `work` uses.

@@ -171,6 +171,7 @@ impl Communicator {
             root,
             count,
             uneven: false,
+            calls: 1,
             width,
         })
     }

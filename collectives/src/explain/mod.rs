@@ -14,7 +14,7 @@ use weftline_hal_core::{Algorithm, Bytes, Collective, Count, DataType, Error, Op
 pub use self::proof::Verdict;
 pub use self::traffic::Flow;
 use crate::algorithms::Arrange;
-use crate::geometry::{DEFAULT_SCRATCH, Geometry};
+use crate::geometry::Geometry;
 use crate::planner::{CallShape, Planner, Policy, Selector, Sizing};
 use crate::topology_facts::Model;
 
@@ -121,7 +121,7 @@ impl Estimate {
 pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> {
     let shape = shape(topology, question)?;
     let limits = typical_limits(topology);
-    let geometry = Geometry::new(topology, &limits, DEFAULT_SCRATCH)?;
+    let geometry = Geometry::new(topology, &limits, None)?;
     let policy = Policy { multicast_reductions: typical_multicast_reductions(), ..question.policy.clone() };
     let selector = Arc::new(Selector::new(Arc::new(topology.clone()), geometry, limits, policy));
     if shape.collective == Collective::SendRecv {
@@ -190,7 +190,7 @@ fn shape(topology: &Topology, question: &Question) -> Result<CallShape> {
         }
     });
     let operator = if collective.reduces() { operator } else { Operator::Sum };
-    Ok(CallShape { collective, data_type, operator, root, count, uneven: false, width: u32::MAX })
+    Ok(CallShape { collective, data_type, operator, root, count, uneven: false, calls: 1, width: u32::MAX })
 }
 
 /// The limits of CPUs if ranks share memory, and otherwise those of accelerators.
@@ -215,7 +215,9 @@ fn typical_limits(topology: &Topology) -> Limits {
         if [LinkKind::Mdfi, LinkKind::XeLink].map(most) == [1, 1] {
             limits.steps = limits.steps.union(StepKinds::PEER_WRITES);
         }
-        (limits.piece_size, limits.ll_size) = (Bytes::kib(4), Bytes::kib(64));
+        (limits.piece_size, limits.ll_size) = (Bytes::kib(2), Bytes::kib(64));
+        limits.round_size = Bytes::kib(if sharers > 1 { 128 } else { 512 });
+        limits.steps |= StepKinds::POOL;
     }
     limits
 }

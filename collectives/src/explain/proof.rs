@@ -77,7 +77,7 @@ pub(super) fn collective(selector: &Selector, shape: &CallShape, schedules: &[Sc
 pub(super) fn pair(selector: &Selector, data_type: DataType, ends: [(Rank, &Schedule); 2]) -> Verdict {
     let [(from, send), (to, receive)] = ends.map(|(rank, schedule)| (rank, shorten(schedule)));
     let case = Case::pair(&selector.facts.topology, data_type, [(from, &send), (to, &receive)]);
-    judge(selector, selector.geometry.pair, &vec![case; 3])
+    judge(selector, selector.geometry.pair_room(), &vec![case; 3])
 }
 
 fn judge(selector: &Selector, layout: Layout, cases: &[Case]) -> Verdict {

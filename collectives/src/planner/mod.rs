@@ -16,6 +16,7 @@ use weftline_hal_core::{Algorithm, Collective, Count, DataType, Operator, Rank, 
 
 use self::cache::Cache;
 use self::schedules::ScheduleWriter;
+pub(crate) use self::select::parts;
 pub(crate) use self::sizing::Sizing;
 use crate::geometry::Geometry;
 use crate::topology_facts::{Model, TopologyFacts};
@@ -45,6 +46,8 @@ pub(crate) struct CallShape {
     pub count: Count,
     /// Whether there is a count per rank.
     pub uneven: bool,
+    /// How many such calls are fused into one. With several, `count` is the greatest of theirs.
+    pub calls: u32,
     /// The most channels to spread over.
     pub width: u32,
 }
@@ -60,6 +63,10 @@ pub(crate) struct Schedule {
     pub pieces: u32,
     /// The division into equal parts. The work of an uneven call replaces it with a list.
     pub parts: Parts,
+    /// How many parts a call has.
+    pub part_count: u32,
+    /// Whether this is a send, or a receive, whose scratch is in the receiver's pool.
+    pub is_pooled: bool,
     /// Equal on ranks whose schedules fit together.
     pub digest: u64,
     /// The model's time, or 0 for a call that moves nothing between ranks.

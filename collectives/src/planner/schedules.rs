@@ -66,6 +66,7 @@ impl ScheduleWriter {
             && form.serves(shape.collective, outline.parts)
             && sizing::direct_us(&selector.facts, &outline, longest, pieces, flag_hops) < predicted_us
             && !request.is_ragged()
+            && shape.calls == 1
             && shape.operator != Operator::PreMulSum;
         let direct = offers_direct.then(|| {
             let chunk = sizing::unstaged_chunk(longest, pieces);
@@ -82,6 +83,8 @@ impl ScheduleWriter {
             direct,
             pieces,
             parts: choice.parts,
+            part_count: outline.parts,
+            is_pooled: false,
             predicted_us,
         })
     }
@@ -129,7 +132,10 @@ impl ScheduleWriter {
             pair::plan(&selector.facts, me, peer, direction, protocol)
         });
         let digest = digest([protocol as usize, chunk.0, pieces as usize].map(|word| word as u64));
-        Ok(Schedule { predicted_us, ..plain(staged, pieces, count, digest) })
+        let is_pooled = selector.geometry.pool.0 != 0
+            && protocol != Protocol::Ll
+            && selector.facts.topology.are_linked(me, peer);
+        Ok(Schedule { predicted_us, is_pooled, ..plain(staged, pieces, count, digest) })
     }
 
     fn route(
@@ -154,6 +160,8 @@ fn plain(staged: Route, pieces: u32, count: Count, digest: u64) -> Schedule {
         direct_in_place: false,
         pieces,
         parts,
+        part_count: 1,
+        is_pooled: false,
         digest,
         predicted_us: 0.0,
     }

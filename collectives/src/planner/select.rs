@@ -7,11 +7,12 @@ use weftline_hal_core::{Algorithm, Bytes, Collective, Count, Error, Operator, Ra
 use super::sizing::{Budget, Sizing};
 use super::{CallShape, Selector};
 use crate::algorithms::{Arrange, Arrangement, Outline, Refusal, Request, pair};
+use crate::geometry::LARGEST_MESSAGE;
 
-/// The largest network message of a collective or a send.
-const LARGEST_MESSAGE: Bytes = Bytes::kib(512);
 /// The largest network message of a put, which must fit the inbox of the peer's proxy.
 const LARGEST_PUT: Bytes = Bytes::kib(256);
+/// About what a worker copies in the time that starting a piece takes.
+const PIECE_COST: Bytes = Bytes::kib(64);
 
 /// One way to run a call.
 #[derive(Clone, Debug)]
@@ -105,8 +106,8 @@ impl Selector {
         let collective = shape.collective;
         let root = if collective.is_rooted() { shape.root } else { Rank(0) };
         let keeps_means = shape.operator == Operator::Average && shape.data_type.keeps_means();
-        let request = Request { collective, root, uneven: shape.uneven, ll, keeps_means };
-        let mut outline = arrangement.outline(&self.facts, &request)?;
+        let request = Request { collective, root, uneven: shape.uneven, ll, keeps_means, calls: shape.calls };
+        let mut outline = arrangement.outline(&self.facts, &request)?.times(shape.calls);
         outline.network_pipes += if request.needs_cross_check(&self.facts) { 2 } else { 0 };
         if self.reproducible && collective.reduces() && !arrangement.folds_in_order() {
             return Err("it does not fold in rank order, as reproducible mode requires");
@@ -141,10 +142,10 @@ impl Selector {
         let budget = Budget {
             facts: &self.facts,
             limits: &self.limits,
-            layout: linked.then_some(self.geometry.pair),
+            layout: linked.then_some(self.geometry.pair_room()),
             queue: (!linked).then_some(self.geometry.queue_size),
             largest_message: if one_sided { LARGEST_PUT } else { LARGEST_MESSAGE },
-            width: if linked { self.geometry.pair_channels } else { 1 },
+            width: if one_sided { 1 } else { self.pair_width(size, linked) },
         };
         let outline = pair::outline(&self.facts, linked);
         [true, false]
@@ -153,6 +154,21 @@ impl Selector {
             .filter_map(|ll| budget.fit(&outline, size, ll))
             .min_by(|a, b| a.predicted_us.total_cmp(&b.predicted_us))
             .ok_or_else(|| refuse("the scratch is too small"))
+    }
+
+    /// The most pieces for a send of `size`. Neither end knows how many other sends the other is busy with. A send
+    /// that is alone gains by every piece, while one of many gets only a fair share of the workers, which then pay for
+    /// starting its pieces in turn. The sum of the two times is least at the square root below.
+    fn pair_width(&self, size: Bytes, linked: bool) -> u32 {
+        let (most, peers) = match linked {
+            true => (self.geometry.pair_channels, self.facts.largest - 1),
+            false => (self.geometry.network_pair_channels(), self.facts.size - 1),
+        };
+        let fair = (self.geometry.workers / (2 * peers)).max(1) as usize;
+        let cost = std::env::var("X_COST").map_or(PIECE_COST.0, |text| text.parse().unwrap());
+        let best = (size.0 / cost).saturating_mul(fair).isqrt().max(fair);
+        // Workers divide a power of two evenly more often than another number.
+        (1 << best.min(1 << 16).ilog2()).min(most)
     }
 
     fn check_multicast(&self, shape: &CallShape) -> Result<(), Refusal> {
@@ -175,7 +191,7 @@ impl Selector {
 }
 
 /// The call's buffers as `number` parts.
-fn parts(shape: &CallShape, number: u32) -> Parts {
+pub(crate) fn parts(shape: &CallShape, number: u32) -> Parts {
     use Collective::{AllReduce, Barrier, Broadcast, Reduce};
     let (count, number) = (shape.count, number as usize);
     if !matches!(shape.collective, AllReduce | Barrier | Broadcast | Reduce) {

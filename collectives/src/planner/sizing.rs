@@ -123,12 +123,15 @@ impl Budget<'_> {
         let mut largest = match self.queue {
             _ if ll => (self.limits.ll_size.0 / breadth).next_multiple_of(GRAIN),
             Some(_) => LARGEST_CHUNK,
-            None => (self.limits.round_size.0 / breadth).clamp(LINE, LARGEST_CHUNK),
+            None => (self.limits.round_size.0
+                * std::env::var("X_ROUND").map_or(4, |text| text.parse().unwrap())
+                / 4
+                / breadth)
+                .clamp(LINE, LARGEST_CHUNK),
         };
         if let Some(layout) = self.layout {
             let room = if ll { layout.ll.0 / 2 } else { layout.scratch.0 };
-            largest =
-                largest.min(room / ((outline.inboxes.max(1) as usize * depth) << u8::from(outline.duplex)));
+            largest = largest.min(room / (outline.inboxes.max(1) * outline.inbox_depth(protocol)) as usize);
         }
         if let Some(size) = self.queue {
             let slots = outline.network_pipes.max(1) as usize * depth;

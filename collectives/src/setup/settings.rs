@@ -7,6 +7,7 @@ use weftline_hal_core::{DeviceInfo, Error, ErrorKind, Rank, Result, plan};
 use super::Setup;
 use crate::config::{Config, Features};
 use crate::digest::digest;
+use crate::geometry::default_budget;
 
 /// A group needs a worker each for collectives, sends, receives and copies, whatever the cap.
 const LEAST_WORKERS: u32 = 4;
@@ -40,7 +41,7 @@ pub(super) fn agree(setup: &Setup, config: &Config) -> Result<Agreed> {
         settings: [
             config.algorithm.map_or("auto", |algorithm| algorithm.name()).into(),
             config.reproducible.to_string(),
-            config.scratch.to_string(),
+            config.scratch.unwrap_or_else(|| default_budget(setup.bootstrap.peers().len())).to_string(),
             format!("one with hash {:x}", digest(model.into_iter().map(u64::from))),
             config.sequence_origin.to_string(),
         ],

@@ -22,6 +22,14 @@
 //! A [`Role::Sender`] instead starts by waiting for the header of the *previous* piece. That frees
 //! the same half, and lets a short send finish before its receive has started.
 //!
+//! # The pool
+//!
+//! Scratch for every pair that might talk would leave each a sliver. So an arena may also have a *pool*, with a
+//! share for each worker, which serves whichever peer that worker is receiving from. In work with
+//! [`PeerArguments::Pool`](super::PeerArguments::Pool), the plan's scratch is the share of the receiver's worker.
+//! The receiver's header gives that share's offset in the arena, in place of an input, and the sender waits for this
+//! header before its first step. The header also proves that the share's last user is done.
+//!
 //! # Wrap-around
 //!
 //! Flags and LL packets carry a [`tag`] of 31 bits, and are never reset. So that no stale one lasts

@@ -107,6 +107,9 @@ pub struct Call {
     /// How many elements from the output's start are this rank's result. It is 0 in a call that has none here,
     /// such as a send or a put.
     pub result: Count,
+    /// Whether the result is instead the later half of the [listed](Parts::Listed) parts. The gaps between those are
+    /// the caller's.
+    pub lists_results: bool,
     /// How both are divided.
     pub parts: Parts,
     /// This rank's factor in a pre-multiplied sum.
@@ -126,17 +129,23 @@ impl Call {
     #[inline]
     pub fn new(signature: Signature, input: Address, output: Address, parts: Parts) -> Self {
         let (result, scalar, peers) = (Count(0), Scalar::Bits(0), PeerArguments::None);
-        Self { signature, input, output, result, parts, scalar, ranks: 1, peers, patient: false, gate: None }
+        let (ranks, lists_results, patient, gate) = (1, false, false, None);
+        Self { signature, input, output, result, lists_results, parts, scalar, ranks, peers, patient, gate }
     }
 
-    /// The runs of the output that hold the result, and that a failure fills with all bits set. With
-    /// [`PeerArguments::Counts`] they are the later half of the parts, and the gaps between those are the caller's.
+    /// The runs of the output that hold the result, and that a failure fills with all bits set.
     pub fn results(&self) -> impl Iterator<Item = Span> {
-        let (whole, listed) = match (&self.peers, &self.parts) {
-            (PeerArguments::Counts(_), Parts::Listed(spans)) => (None, &spans[self.ranks as usize..]),
-            _ => (Some(Span { offset: Count(0), count: self.result }), &[][..]),
-        };
-        whole.into_iter().chain(listed.iter().copied()).filter(|span| span.count.0 != 0)
+        let listed = self.listed_results();
+        let whole = listed.is_none().then_some(Span { offset: Count(0), count: self.result });
+        whole.into_iter().chain(listed.unwrap_or_default().iter().copied()).filter(|span| span.count.0 != 0)
+    }
+
+    #[inline]
+    pub(crate) fn listed_results(&self) -> Option<&[Span]> {
+        match &self.parts {
+            Parts::Listed(spans) if self.lists_results => Some(&spans[spans.len() / 2..]),
+            _ => None,
+        }
     }
 }
 
@@ -161,6 +170,9 @@ pub enum PeerArguments {
     /// The counts that this rank sends to and expects from each local rank. They replace the signature's
     /// count in the handshake, as the length of its part does in a network message.
     Counts(Vec<[u64; 2]>),
+    /// For both ends of a send that goes through the receiver's [pool](super::channel#the-pool): where the pool
+    /// starts in an arena, and the size of one worker's share, in bytes.
+    Pool([u64; 2]),
 }
 
 /// A run of elements in a buffer.

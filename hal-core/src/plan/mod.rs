@@ -42,7 +42,7 @@ use serde::{Deserialize, Serialize};
 pub use step::{Action, Direction, Flag, Message, Part, Place, Slot, Step, Transfer, Turn};
 
 /// The version of the plan format and of the protocol under it. Ranks must have the same.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// One rank's share of a call.
 #[derive(Clone, Debug)]
@@ -134,5 +134,7 @@ bitflags::bitflags! {
         /// while a peer may still read or write this rank's buffers. That takes a device which runs on while its
         /// process is stopped, so a CPU cannot promise it.
         const PEER_WRITES = 1 << 6;
+        /// Sends whose [`Place::Scratch`] is in the receiver's [pool](crate::exec::channel#the-pool).
+        const POOL = 1 << 7;
     }
 }

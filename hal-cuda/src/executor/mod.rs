@@ -87,6 +87,7 @@ impl Executor for CudaExecutor {
         limits.steps |= StepKinds::PACKETS
             | StepKinds::DIRECT
             | StepKinds::PEER_WRITES
+            | StepKinds::POOL
             | StepKinds::NETWORK
             | StepKinds::COUNTERS;
         limits.steps.set(StepKinds::MULTICAST, self.0.gpu.architecture >= 90);
@@ -94,7 +95,8 @@ impl Executor for CudaExecutor {
         limits.workers = blocks;
         limits.parallelism = blocks;
         limits.piece_size = Bytes::kib(2);
-        limits.round_size = Bytes::kib(128);
+        // All blocks' rounds together should stay in the GPU's cache, and ranks that share a GPU have more blocks.
+        limits.round_size = Bytes::kib(if sharers > 1 { 128 } else { 512 });
         limits.ll_size = Bytes::kib(64);
         limits
     }

@@ -73,9 +73,11 @@ impl Executor for ZeExecutor {
         // divide the rest, because they wait for each other.
         let workers = (self.0.tile.cores / 2 / sharers.max(1) as u32).clamp(1, MOST_WORKERS);
         let mut limits = Limits::SERIAL;
-        for kind in [StepKinds::PACKETS, StepKinds::DIRECT, StepKinds::NETWORK, StepKinds::COUNTERS] {
-            limits.steps = limits.steps.union(kind);
-        }
+        limits.steps |= StepKinds::PACKETS
+            | StepKinds::DIRECT
+            | StepKinds::POOL
+            | StepKinds::NETWORK
+            | StepKinds::COUNTERS;
         (limits.blocking, limits.workers, limits.parallelism) = (false, workers, workers);
         // What 1,024 work-items move in one access each, and multiples of that size.
         (limits.piece_size, limits.ll_size, limits.round_size) =

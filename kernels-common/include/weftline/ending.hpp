@@ -98,12 +98,12 @@ OUTLINE void poison(u64 address, u64 size) {
     for (u64 at = first + 16 * gpu::thread_index(); at < last; at += 16 * gpu::thread_count()) gpu::store<Pair>(at, {~0ull, ~0ull});
 }
 
-// `image` is read only for work with a count for each peer.
+// `image` is read only for work whose results are listed.
 INLINE void poison_result(const Work& work, const u64* image) {
-    bool has_parts = image != nullptr && work.flags & PEER_COUNTS;
+    bool has_parts = image != nullptr && work.flags & LISTED_RESULTS;
 #pragma unroll 1
-    for (u32 rank = 0; rank < (has_parts ? work.ranks : 1); rank++) {
-        Span span = has_parts ? span_of(work, image, work.ranks + rank) : Span{0, work.result};
+    for (u32 part = 0; part < (has_parts ? work.result : 1); part++) {
+        Span span = has_parts ? span_of(work, image, work.result + part) : Span{0, work.result};
         poison(work.buffers[OUTPUT] + (span.offset << work.element_shift), span.count << work.element_shift);
     }
 }

@@ -25,26 +25,38 @@ struct Worker {
     u64 cached_image[gpu::CACHED_WORDS];
 };
 
-// Counts the starts and ends of pieces on the worker's queue, which pieces of any channel may use.
+// Counts the starts and ends of pieces on the worker's queue and its share of the pool, which pieces of any channel may use.
 INLINE u64 queue_counter(const Piece& piece) { return piece.batch.arena + prefix::QUEUE_COUNTERS + 8 * piece.worker; }
+INLINE bool counts_on_queue(const Piece& piece) { return piece.batch.queues != 0 || piece.work.flags & POOLED; }
 
 // One thread calls each of these two.
 INLINE Progress claim_piece(Piece& piece) {
     bool is_alone = piece.work.role == ALONE;
     u64 counter = is_alone ? 0 : gpu::fetch_add<u64>(piece.own, 1);
-    u64 on_queue = piece.batch.queues == 0 ? 0 : gpu::fetch_add<u64>(queue_counter(piece), 1);
+    u64 on_queue = counts_on_queue(piece) ? gpu::fetch_add<u64>(queue_counter(piece), 1) : 0;
     counter = claim_channel(piece.channel(), counter | (on_queue & 1));
     piece.sequence = is_alone ? 0 : sequence_after(piece.batch, counter);
     return counter & 1 ? Progress::REFUSED : Progress::CLAIMED;
 }
 
 INLINE void release_piece(const Piece& piece) {
-    if (piece.batch.queues != 0) gpu::count(queue_counter(piece), 1);
+    if (counts_on_queue(piece)) gpu::count(queue_counter(piece), 1);
     if (piece.work.role != ALONE) release_channel(piece.channel());
 }
 
+// What the header for `peer` offers, if anything: this rank's buffers, or the worker's share of the pool.
+INLINE const u64* offer_to(Piece& piece, u32 peer) {
+    const Work& work = piece.work;
+    if (work.direct.lanes != 0) return piece.image + work.peers_at + 2 * peer;
+    if (!(work.flags & POOLED) || work.role == SENDER) return nullptr;
+    u64* share = piece.peer_buffers[piece.batch.me];
+    share[INPUT] = piece.image[work.peers_at] + piece.worker * piece.image[work.peers_at + 1];
+    share[OUTPUT] = 0;
+    return share;
+}
+
 // The whole block calls this. False if this thread gave up a wait.
-INLINE bool send_headers(const Piece& piece, bool follows) {
+INLINE bool send_headers(Piece& piece, bool follows) {
     Channel channel = piece.channel();
     if (piece.work.role == ALONE) return true;
     prepare_channel(channel);
@@ -55,7 +67,7 @@ INLINE bool send_headers(const Piece& piece, bool follows) {
         if (piece.work.role == SENDER && !await_free_half(channel)) return false;
         // The header tells peers that all earlier pieces are over. Between launches, the stream sees to that.
         if (follows) gpu::fence_release();
-        send_header(channel, peer, channel.outbox(peer), piece.work.direct.lanes != 0 ? piece.image + piece.work.peers_at + 2 * peer : nullptr);
+        send_header(channel, peer, channel.outbox(peer), offer_to(piece, peer));
     }
     return true;
 }
@@ -69,7 +81,7 @@ OUTLINE Answer await_headers(Piece& piece) {
 #pragma unroll 1
     for (u32 slot = my_slot(); slot < channel.slots(); slot += gpu::thread_count()) {
         u32 peer = channel.writer_of(slot);
-        if (peer == piece.batch.me || piece.work.role == SENDER) continue;
+        if (peer == piece.batch.me || (piece.work.role == SENDER && !(piece.work.flags & POOLED))) continue;
         Header header;
         if (!await_header<true>(channel, slot, peer, header)) return Answer::FAILED;
         if (!header.offers()) answer = Answer::STAGED;
@@ -136,12 +148,12 @@ INLINE bool run_piece(Worker& worker, Offload offload) {
     Piece& piece = worker.piece;
     const Work& work = piece.work;
     bool failed = worker.progress == Progress::CLAIMED && !send_headers(piece, worker.follows);
-    bool has_headers = work.direct.lanes != 0, is_direct = false, is_offloaded = false;
+    bool has_headers = work.direct.lanes != 0 || work.flags & POOLED, is_direct = false, is_offloaded = false;
     if (has_headers) {
         Answer answer = failed ? Answer::FAILED : await_headers(piece);
         failed = answer == Answer::FAILED;
-        is_direct = !gpu::barrier_any(answer != Answer::DIRECT);
-        is_offloaded = offload(piece, is_direct, failed);
+        is_direct = !gpu::barrier_any(answer != Answer::DIRECT || work.direct.lanes == 0);
+        is_offloaded = work.direct.lanes != 0 && offload(piece, is_direct, failed);
     }
     bool is_open = !(work.flags & GATED) || enter_gate(piece.buffer(GATE));
     if (is_open && !run_lane(worker, is_direct ? work.direct : work.staged, is_offloaded, failed, has_headers)) return false;

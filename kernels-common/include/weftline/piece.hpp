@@ -20,7 +20,8 @@ struct Piece {
     u64 sequence, own;
     u32 number, channel_number, offset;
     u32 worker;  // The block's number in its batch.
-    // Each peer's input and output, while a direct plan runs.
+    // Each peer's input and output, while a direct plan runs. In pooled work, the receiver's input is instead the
+    // offset of the scratch in its arena.
     u64 peer_buffers[MAX_LOCAL_RANKS][2];
 
     INLINE Channel channel() const { return {batch, work, image, offset, own, sequence}; }
@@ -72,6 +73,7 @@ struct Piece {
         }
         Channel at = channel();
         u32 offset = slot_of(place, chunk) * (chunk.length << work.element_shift);
+        if (work.flags & POOLED) return image[batch.arenas_at + owner] + peer_buffers[owner][INPUT] + offset;
         offset = kind == LL_SOURCE || kind == LL_TARGET ? at.ll_at(at.half()) + 2 * offset : at.scratch_at(at.half()) + offset;
         if (HAS_MULTICAST && kind == MULTICAST) return batch.multicast + (at.own - batch.arena) + offset;
         return at.at(kind == LL_SOURCE ? batch.me : owner) + offset;

@@ -35,6 +35,8 @@ constexpr u32 PATIENT = 2u;
 constexpr u32 PEER_BUFFERS = 4u;
 constexpr u32 PEER_COUNTS = 8u;
 constexpr u32 GATED = 16u;
+constexpr u32 LISTED_RESULTS = 32u;
+constexpr u32 POOLED = 64u;
 
 enum DataType : u32 { I8 = 0, U8 = 1, I32 = 2, U32 = 3, I64 = 4, U64 = 5, F16 = 6, F32 = 7, F64 = 8, BF16 = 9, F8E4M3 = 10, F8E5M2 = 11 };
 
@@ -145,7 +147,8 @@ struct Work {
     u64 signature[3];
     // The first entries of the buffer table: the input and the output.
     u64 buffers[2];
-    // The elements from the output's start that hold the result. With PEER_COUNTS, the later half of the parts do.
+    // The elements from the output's start that hold the result. With LISTED_RESULTS, the later half of the
+    // parts hold it, and this is their number.
     u64 result;
     // The factor of a pre-multiplied sum, or with SCALAR_IN_MEMORY its address.
     u64 scalar;

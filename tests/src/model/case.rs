@@ -160,6 +160,18 @@ impl Draw {
         cases
     }
 
+    /// `number` short cases that a group can fuse: they differ only in their counts, values and buffers.
+    pub fn alike(&mut self, form: Form, number: usize) -> Vec<Case> {
+        let Case { data_type, operator, root, .. } = self.any(form, 0..=0);
+        let operator = if operator == Operator::PreMulSum { Operator::Sum } else { operator };
+        let case = |_| {
+            let most = 1 << self.rng.u32(..11);
+            let count = self.rng.usize(1..=most);
+            Case { root, ..self.case(form, data_type, operator, count) }
+        };
+        (0..number).map(case).collect()
+    }
+
     /// A case in which only `from` sends, and only to `to`.
     pub fn message(&mut self, from: usize, to: usize, count: usize) -> Case {
         let mut case = self.case(Form::Messages, DataType::F32, Operator::Sum, 0);

@@ -64,6 +64,10 @@ fn a_group_that_fails_fills_all_its_outputs(suite: &Suite) -> Outcome {
         let world = endless(setup).connect();
         abort_during(&world, &world.draw(suite).several(&Form::ALL, 28, 0..=256 * KIB), true);
     }
+    // Fused calls have their outputs as parts of one work.
+    let world = endless(suite.setup(2).with_workers(2)).connect();
+    let mut draw = world.draw(suite);
+    abort_during(&world, &Form::ALL.map(|form| draw.alike(form, 4)).concat(), true);
     Ok(())
 }
 

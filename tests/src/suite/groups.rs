@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use weftline::{Algorithm, DataType, Group, Operation, Operator};
+use weftline::{Algorithm, DataType, ErrorKind, Group, Operation, Operator};
 
 use super::collectives::forms;
 use super::{KIB, MIB};
-use crate::harness::{Outcome, Skip, Suite, tests};
+use crate::harness::{Outcome, Skip, Suite, assert_error, tests};
 use crate::model::{Case, Form};
 use crate::world::{Setup, Stage, Tally, World, stream};
 
@@ -18,7 +18,10 @@ tests! {
         communicators_may_be_grouped_in_opposite_orders,
         one_thread_can_drive_all_ranks,
         a_hundred_reduce_scatters_are_one_launch_with_tracing_on_or_off,
+        short_collectives_of_a_group_share_their_plans,
+        fused_calls_with_different_counts_are_a_mismatch,
         sends_need_not_be_grouped_like_their_receives,
+        a_long_receive_does_not_wait_for_another_in_its_group,
         a_split_orders_ranks_by_key_and_both_generations_work,
         two_streams_on_one_communicator_are_ordered,
         no_rank_leaves_a_barrier_before_all_have_entered,
@@ -47,6 +50,82 @@ fn any_mix_of_calls_is_right_as_a_group(suite: &Suite) -> Outcome {
     verify_groups(&suite.setup(4).forcing(Algorithm::Ring));
     if suite.launch.is_none() {
         verify_groups(&suite.setup(0).in_domains(&[0, 0, 1, 1, 1]));
+    }
+    Ok(())
+}
+
+fn short_collectives_of_a_group_share_their_plans(suite: &Suite) -> Outcome {
+    use Form::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
+    const CALLS: usize = 24;
+    let in_two_domains = || suite.setup(0).in_domains(&[0, 0, 1, 1, 1]);
+    let setups = [
+        suite.setup(3),
+        in_two_domains(),
+        suite.setup(2),
+        suite.setup(3).net_only(),
+        suite.setup(4).forcing(Algorithm::TwoShot),
+        suite.setup(4).forcing(Algorithm::Ring),
+        suite.setup(5).forcing(Algorithm::Tree),
+        in_two_domains().forcing(Algorithm::Hierarchical),
+    ];
+    for setup in &setups[..suite.cases(setups.len())] {
+        let tally = Arc::new(Tally::default());
+        let world = Setup { tally: Some(tally.clone()), ..setup.clone().with_workers(2) }.connect();
+        let even = [AllReduce, Reduce, Broadcast, ReduceScatter, AllGather, Gather, Scatter, AllToAll];
+        for form in forms(setup).into_iter().filter(|form| even.contains(form)) {
+            let cases = world.draw(suite).alike(form, CALLS);
+            let (stages, before) = (world.stages(&cases), tally.plans());
+            world.each(|player| {
+                let batch = stages[player.index].load(&cases);
+                batch.enqueue_together(player).and_then(|()| player.finish()).unwrap();
+                batch.check();
+            });
+            let plans = tally.plans() - before;
+            assert!((1..=4).contains(&plans), "{CALLS} calls of {form:?} took {plans} plans");
+        }
+    }
+    Ok(())
+}
+
+/// The counts have the same sum and the same greatest, so only their order tells the groups apart.
+fn fused_calls_with_different_counts_are_a_mismatch(suite: &Suite) -> Outcome {
+    for setup in suite.linked_and_networked(2) {
+        let world = setup.with_workers(1).connect();
+        let mut draw = world.draw(suite);
+        let groups = [[9, 5, 7], [9, 7, 5]].map(|counts| {
+            counts.map(|count| draw.case(Form::AllReduce, DataType::F32, Operator::Sum, count))
+        });
+        let stages = world.stages(&groups.concat());
+        world.each(|player| {
+            let batch = stages[player.index].load(&groups[player.index]);
+            let outcome = batch.enqueue_together(player).and(player.finish());
+            assert_error(outcome, ErrorKind::Mismatch, &["the calls do not match"]);
+            batch.check_poisoned();
+        });
+    }
+    Ok(())
+}
+
+/// Rank 0 receives from both others in one group, and one of them sends only once the other's send has ended.
+fn a_long_receive_does_not_wait_for_another_in_its_group(suite: &Suite) -> Outcome {
+    for setup in suite.linked_and_networked(3) {
+        let world = setup.connect();
+        for (early, late) in [(1, 2), (2, 1)] {
+            let mut draw = world.draw(suite);
+            let cases = [
+                draw.message(early, 0, 3 * MIB),
+                draw.message(early, late, 1),
+                draw.message(late, 0, 3 * MIB),
+            ];
+            let stages = world.stages(&cases);
+            world.each(|player| {
+                let batch = stages[player.index].load(&cases);
+                let queued =
+                    if player.index == 0 { batch.enqueue_together(player) } else { batch.enqueue(player) };
+                queued.and_then(|()| player.finish()).unwrap();
+                batch.check();
+            });
+        }
     }
     Ok(())
 }

@@ -31,7 +31,8 @@ fn scratch_stays_within_its_limit_for_any_size(suite: &Suite) -> Outcome {
     for setup in &setups[..suite.cases(setups.len())] {
         let tally = Arc::new(Tally::default());
         let world = Setup { tally: Some(tally.clone()), ..setup.clone() }.connect();
-        let (scratch, limit) = (tally.allocated(), setup.scratch.unwrap_or(Bytes::mib(64)));
+        let default = Bytes::mib((32 * world.size()).min(256));
+        let (scratch, limit) = (tally.allocated(), setup.scratch.unwrap_or(default));
         assert!(Bytes(0) < scratch && scratch <= limit, "{} ranks have {scratch} each", world.size());
 
         let count = if world.size() == 2 { 17 * MIB } else { MIB };

@@ -15,6 +15,7 @@ use weftline::{Address, Bytes, Error, ErrorKind, Result, Stream};
 #[derive(Default)]
 pub struct Tally {
     launches: AtomicUsize,
+    plans: AtomicUsize,
     zero_copy_offers: AtomicUsize,
     allocated: AtomicUsize,
     /// How many allocations and attachments have been asked for.
@@ -29,6 +30,11 @@ impl Tally {
     /// For a device that refuses its allocation or attachment with this number.
     pub fn refusing(request: usize) -> Self {
         Self { refused_request: Some(request), ..Self::default() }
+    }
+
+    /// How many plans the launches have held, each with a handshake of its own.
+    pub fn plans(&self) -> usize {
+        self.plans.load(Ordering::Relaxed)
     }
 
     pub fn launches(&self) -> usize {
@@ -204,6 +210,7 @@ impl Executor for Observed {
     unsafe fn launch(&self, stream: Stream, batches: &[Batch<'_>]) -> Result<()> {
         let offers = batches.iter().flat_map(|batch| batch.work).filter(|job| job.direct.is_some());
         self.tally.zero_copy_offers.fetch_add(offers.count(), Ordering::Relaxed);
+        self.tally.plans.fetch_add(batches.iter().map(|batch| batch.work.len()).sum(), Ordering::Relaxed);
         self.tally.launches.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { executor(self).launch(stream, batches) }

@@ -101,7 +101,7 @@ impl<'a> Setup<'a> {
             config.providers = vec![Arc::new(TcpProvider)];
             (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
             (config.disabled, config.max_workers) = (self.disabled, self.max_workers);
-            config.scratch = self.scratch.unwrap_or(config.scratch);
+            config.scratch = self.scratch;
             config.sequence_origin = self.sequence_origin;
             let mut membership = Membership::with_id(id, Rank(rank as u32), self.size);
             membership.timeout = self.timeout;

@@ -29,6 +29,7 @@ pub const ALL: &[Scenario] = named![
     staged_all_reduces,
     more_peers_than_threads,
     sends,
+    sends_through_the_pool,
     direct_all_reduces,
     messages_through_a_proxy,
     put_against_a_closing_gate,
@@ -116,6 +117,29 @@ fn sends(job: Job) {
             if is_ll { &[Interpreter, Ll] } else { &[Interpreter] },
             &[0, 1, 2, 3].map(call),
         );
+    });
+}
+
+/// Ranks 1 and 2 send to rank 0 in turn, and all their data passes through the same shares of its pool.
+fn sends_through_the_pool(job: Job) {
+    const POOL: [u64; 2] = [1 << 20, 4096];
+    Job { ranks: 3, ..job }.each_rank(move |stream| {
+        let call = |number: usize| {
+            let sender = 1 + number as u16 % 2;
+            let (direction, peer, role, sources) = match stream.me {
+                0 => (Direction::Receive, sender, Role::Receiver(LocalRank(sender)), sender..sender + 1),
+                me if me == sender => (Direction::Send, 0, Role::Sender(LocalRank(0)), 0..0),
+                _ => return None,
+            };
+            let plan = plans::pair(LocalRank(stream.me), LocalRank(peer), direction, false);
+            let mut call = stream.call(number, plan, role, short_count(job), sources);
+            let channels = &mut call.work.channels;
+            channels.own.0 += usize::from(sender) << 16;
+            channels.theirs = channels.own;
+            call.work.call.peers = PeerArguments::Pool(POOL);
+            Some(call)
+        };
+        stream.run_in_any_grouping(&[Interpreter], &Vec::from_iter((0..4).filter_map(call)));
     });
 }
 

@@ -18,7 +18,7 @@ use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Collective, LocalRank, Rank};
 
 pub(crate) use self::ports::{Port, Row, Term};
-use super::{Outline, Request};
+use super::{FusedParts, Outline, Request};
 use crate::topology_facts::TopologyFacts;
 
 /// How chunks pass through the stages.
@@ -77,6 +77,10 @@ pub(crate) struct Builder<'a> {
     pub index: u32,
     /// The number of parts.
     pub parts: u32,
+    /// Which of the request's calls is being written. An algorithm numbers parts and inboxes as if there were one.
+    pub call: u32,
+    inboxes_per_call: u32,
+    inbox_depth: u32,
     protocol: Protocol,
     duplex: bool,
     period: u32,
@@ -104,6 +108,9 @@ impl<'a> Builder<'a> {
             request,
             index,
             parts: outline.parts,
+            call: 0,
+            inboxes_per_call: outline.inboxes / request.calls,
+            inbox_depth: outline.inbox_depth(protocol),
             protocol,
             duplex: outline.duplex,
             period: outline.stages,
@@ -151,9 +158,13 @@ impl<'a> Builder<'a> {
         targets: impl IntoIterator<Item = Port>,
         finishes: bool,
     ) {
+        let (part, first_inbox) =
+            (self.numbering().input(self.call, part), self.call * self.inboxes_per_call);
         let terms: Vec<Term> = sources.into_iter().map(Into::into).collect();
-        let sources = terms.iter().map(|term| self.source(stage, part, term.port)).collect();
-        let targets = targets.into_iter().map(|port| self.target(stage, part, port)).collect();
+        let sources =
+            terms.iter().map(|term| self.source(stage, part, term.port.moved_by(first_inbox))).collect();
+        let targets =
+            targets.into_iter().map(|port| self.target(stage, part, port.moved_by(first_inbox))).collect();
         let mut transfer = Transfer::new(sources, targets, part, finishes);
         // A copy keeps a mean as it is, and one fold of all inputs divides by their number anyway.
         let needs_weights = if finishes { terms.iter().any(|term| term.ranks > 1) } else { terms.len() > 1 };
@@ -179,6 +190,7 @@ impl<'a> Builder<'a> {
             protocol => {
                 let flow = sequence::Flow {
                     period: self.period,
+                    depth: self.inbox_depth.min(2),
                     credits: protocol == Protocol::Sequence,
                     guarded: self.request.is_ragged(),
                 };
@@ -219,10 +231,14 @@ impl<'a> Builder<'a> {
                 depth: 1,
                 turn: Turn::CHUNK,
             },
-            extent: Part(self.parts),
+            extent: self.numbering().empty(),
             guarded: false,
         };
         [(Direction::Receive, domains.len() - 1, 1), (Direction::Send, 1, 2)].map(message).into()
+    }
+
+    fn numbering(&self) -> FusedParts {
+        FusedParts { calls: self.request.calls, parts_per_call: self.parts }
     }
 
     fn stage(&mut self, stage: u32) -> &mut Stage {
@@ -231,7 +247,7 @@ impl<'a> Builder<'a> {
 
     /// The slots of `inbox`, for data that is written in stage `sent`.
     fn slot(&self, inbox: u32, sent: u32) -> Slot {
-        let depth = self.protocol.depth() << u8::from(self.duplex);
+        let depth = self.inbox_depth;
         Slot {
             base: inbox * depth,
             depth: depth as u8,

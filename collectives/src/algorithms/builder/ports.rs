@@ -35,6 +35,17 @@ impl Port {
     pub fn of(self, ranks: u32) -> Term {
         Term { port: self, ranks }
     }
+
+    /// The same port, so many inboxes further on.
+    pub(super) fn moved_by(self, inboxes: u32) -> Self {
+        match self {
+            Self::Input | Self::Output => self,
+            Self::Pipe(rank, inbox) => Self::Pipe(rank, inbox + inboxes),
+            Self::Board(rank, inbox) => Self::Board(rank, inbox + inboxes),
+            Self::Multicast(rank, inbox) => Self::Multicast(rank, inbox + inboxes),
+            Self::Pool(rank, inbox) => Self::Pool(rank, inbox + inboxes),
+        }
+    }
 }
 
 /// One rank's input, or data that is only copied.
@@ -195,7 +206,12 @@ impl Builder<'_> {
         use Collective::{AllGather, Gather, ReduceScatter, Scatter};
         let size = self.topology.size() as u32;
         match (port, self.request.collective) {
-            (Port::Input, AllGather | Gather) => Place::Input { peer: None, part: None },
+            (Port::Output, _) if self.request.calls > 1 => {
+                Place::Output { peer: None, part: Some(self.numbering().output(part)) }
+            }
+            (Port::Input, AllGather | Gather) if self.request.calls == 1 => {
+                Place::Input { peer: None, part: None }
+            }
             (Port::Input, _) => Place::Input { peer: None, part: Some(part) },
             (_, ReduceScatter | Scatter) => Place::Output { peer: None, part: None },
             // The output's parts are listed after the input's.

@@ -15,6 +15,8 @@ const CREDIT: u8 = 1;
 pub(super) struct Flow {
     /// The number of stages.
     pub period: u32,
+    /// The slots that a writer has in an inbox.
+    pub depth: u32,
     /// Whether slots are reused.
     pub credits: bool,
     /// Whether partners may run out of chunks at different times.
@@ -51,7 +53,9 @@ impl Flow {
             }
 
             steps.push(0, false, Action::Post(stage.receives.clone()));
-            for (phase, flags) in waits {
+            for (phase, mut flags) in waits {
+                flags.sort_by_key(|flag| (flag.index, flag.peer));
+                flags.dedup();
                 steps.push(0, false, Action::Wait(turn(phase), flags));
             }
             steps.push(0, false, Action::Settle(std::mem::replace(&mut expected, stage.receives)));
@@ -65,14 +69,18 @@ impl Flow {
     }
 
     /// The phase at which the reader is done with the slot that stage `number` writes, given all the
-    /// stages that write that inbox. Stage `s` of chunk `c` uses slot `(c + s) % 2`.
+    /// stages that write that inbox. Stage `s` of chunk `c` uses slot `(c + s) % depth`.
     fn freed(&self, number: u32, writes: &[u32]) -> i32 {
         let earlier = &writes[..writes.partition_point(|&stage| stage < number)];
         let (chunks_ago, stage) = [earlier, writes, writes]
             .into_iter()
             .zip(0..)
             .find_map(|(stages, ago)| {
-                stages.iter().rev().find(|&&stage| (stage + ago) % 2 == number % 2).map(|&stage| (ago, stage))
+                stages
+                    .iter()
+                    .rev()
+                    .find(|&&stage| (stage + ago) % self.depth == number % self.depth)
+                    .map(|&stage| (ago, stage))
             })
             .unwrap_or((2, number));
         (stage + 1) as i32 - (chunks_ago * self.period) as i32

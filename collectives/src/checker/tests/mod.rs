@@ -12,7 +12,7 @@ use weftline_hal_core::topology::{Domain, Site, Topology};
 use weftline_hal_core::{Algorithm, Bytes, Collective, Count, DataType, Operator, Rank, Result};
 
 use super::{Case, Environment, Flaw, check};
-use crate::geometry::{DEFAULT_SCRATCH, Geometry};
+use crate::geometry::Geometry;
 use crate::planner::{CallShape, Planner, Policy, Schedule, Selector};
 
 const COLLECTIVES: [Collective; 9] = {
@@ -49,7 +49,7 @@ fn cpu() -> Limits {
 
 fn gpu(workers: u32) -> Limits {
     let mut limits = cpu();
-    limits.steps = limits.steps.union(StepKinds::PEER_WRITES);
+    limits.steps = limits.steps.union(StepKinds::PEER_WRITES | StepKinds::POOL);
     (limits.workers, limits.parallelism, limits.blocking) = (workers, workers, false);
     (limits.piece_size, limits.ll_size) = (Bytes::kib(4), Bytes::kib(64));
     limits
@@ -64,6 +64,7 @@ fn shape(collective: Collective, count: usize) -> CallShape {
         root: Rank(0),
         count,
         uneven: false,
+        calls: 1,
         width: 64,
     }
 }
@@ -82,7 +83,7 @@ impl World {
 
     fn with(topology: Topology, limits: Limits, policy: Policy) -> Self {
         let (ranks, reproducible) = (topology.ranks(), policy.reproducible);
-        let geometry = Geometry::new(&topology, &limits, DEFAULT_SCRATCH).unwrap();
+        let geometry = Geometry::new(&topology, &limits, None).unwrap();
         let multicast_reductions = vec![(DataType::F32, Operator::Sum), (DataType::F16, Operator::Average)];
         let policy = Policy { multicast_reductions, ..policy };
         let selector = Arc::new(Selector::new(Arc::new(topology), geometry, limits, policy));

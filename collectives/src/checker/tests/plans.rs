@@ -225,7 +225,8 @@ fn sends_meet_their_receives() {
                 Case::pair(&selector.facts.topology, DataType::U8, [(from, &send), (to, &receive)])
             };
             let all = [0, 1, 1, 1, 60, 5000, 100_000, 9_000_001, 7].map(case);
-            check(Environment { layout: selector.geometry.pair, ..world.environment() }, &all).unwrap();
+            check(Environment { layout: selector.geometry.pair_room(), ..world.environment() }, &all)
+                .unwrap();
         }
     }
 }

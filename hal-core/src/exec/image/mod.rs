@@ -13,7 +13,7 @@
 //!
 //! | Addition | Its room |
 //! |---|---|
-//! | More operands, and the buffers of a fused group | Places name an entry of the work's buffer table, which has up to 65,536 |
+//! | More operands | Places name an entry of the work's buffer table, which has up to 65,536 |
 //! | An epilogue on a move | The top 10 bits of a transfer's word, with the operands in the buffer table |
 //! | Counts in device memory | A work flag, and an entry of the buffer table in place of `spans_at`. Kernels read parts in one function |
 //! | A user's own kernel | The handshake and the watchdog need only a batch record and a work record, and no image |

@@ -32,6 +32,8 @@ bitflags::bitflags! {
         const PEER_BUFFERS = 1 << 2;
         const PEER_COUNTS = 1 << 3;
         const GATED = 1 << 4;
+        const LISTED_RESULTS = 1 << 5;
+        const POOLED = 1 << 6;
     }
 }
 
@@ -55,7 +57,7 @@ pub struct Prefix {
     _line: [u64; 11],
     /// Each queue's count of messages.
     pub posted: [u32; 256],
-    /// Each queue's count of pieces, which is kept like a channel's.
+    /// Each worker's count of the pieces that use its queue or its share of the pool. It is kept like a channel's.
     pub queue_counters: [u64; 256],
 }
 
@@ -108,7 +110,8 @@ records! {
         signature: [u64; 3],
         /// The first entries of the buffer table: the input and the output.
         buffers: [u64; 2],
-        /// The elements from the output's start that hold the result. With PEER_COUNTS, the later half of the parts do.
+        /// The elements from the output's start that hold the result. With LISTED_RESULTS, the later half of the
+        /// parts hold it, and this is their number.
         result: u64,
         /// The factor of a pre-multiplied sum, or with SCALAR_IN_MEMORY its address.
         scalar: u64,
@@ -205,6 +208,7 @@ impl<'a> Tables<'a> {
             peers: match &call.peers {
                 PeerArguments::None => &[],
                 PeerArguments::Buffers(pairs) | PeerArguments::Counts(pairs) => pairs,
+                PeerArguments::Pool(pool) => std::slice::from_ref(pool),
             },
             more_buffers: call.gate.as_slice(),
         }
@@ -233,6 +237,8 @@ impl WorkRecord {
         flags.set(WorkFlags::PEER_BUFFERS, matches!(call.peers, PeerArguments::Buffers(_)));
         flags.set(WorkFlags::PEER_COUNTS, matches!(call.peers, PeerArguments::Counts(_)));
         flags.set(WorkFlags::GATED, call.gate.is_some());
+        flags.set(WorkFlags::LISTED_RESULTS, call.listed_results().is_some());
+        flags.set(WorkFlags::POOLED, matches!(call.peers, PeerArguments::Pool(_)));
         let route = |Route { plan, chunk }: &Route| RouteRecord {
             plan_at: 0,
             lanes: plan.lanes().len() as u32,
@@ -241,7 +247,7 @@ impl WorkRecord {
         Self {
             signature: call.signature.to_words(),
             buffers: [call.input.0, call.output.0],
-            result: call.result.0 as u64,
+            result: call.listed_results().map_or(call.result.0, <[Span]>::len) as u64,
             scalar,
             longest: call.parts.longest().0 as u64,
             stride: stride.0 as u64,
@@ -287,7 +293,8 @@ impl WorkRecord {
             signature: Signature::from_words(self.signature)?,
             input: Address(self.buffers[INPUT]),
             output: Address(self.buffers[OUTPUT]),
-            result: count(self.result),
+            result: count(if flags.contains(WorkFlags::LISTED_RESULTS) { 0 } else { self.result }),
+            lists_results: flags.contains(WorkFlags::LISTED_RESULTS),
             gate: tables.more_buffers.first().copied().filter(|_| flags.contains(WorkFlags::GATED)),
             parts: match tables.spans {
                 [] => Parts::Even { stride: count(self.stride), total: count(self.total) },
@@ -302,6 +309,7 @@ impl WorkRecord {
             peers: match flags {
                 _ if flags.contains(WorkFlags::PEER_BUFFERS) => PeerArguments::Buffers(pairs(tables.peers)),
                 _ if flags.contains(WorkFlags::PEER_COUNTS) => PeerArguments::Counts(pairs(tables.peers)),
+                _ if flags.contains(WorkFlags::POOLED) => PeerArguments::Pool(*tables.peers.first()?),
                 _ => PeerArguments::None,
             },
             patient: flags.contains(WorkFlags::PATIENT),
