@@ -4,15 +4,14 @@ use std::ffi::{CStr, c_int};
 
 use weftline_hal_core::{DeviceInfo, Error, Result};
 
-use crate::sys::{self, Driver};
+use crate::sys::{self, Driver, LaunchMode};
 
 pub struct Gpu {
     pub info: DeviceInfo,
     /// The compute capability, as in `sm_90`.
     pub architecture: u32,
     pub multiprocessors: u32,
-    /// Whether a kernel may start while the one before it is ending.
-    pub overlaps_launches: bool,
+    pub launch_mode: LaunchMode,
 }
 
 impl Gpu {
@@ -40,8 +39,12 @@ impl Gpu {
             info,
             architecture,
             multiprocessors: attribute(sys::ATTRIBUTE_MULTIPROCESSORS)? as u32,
-            // Graphs can record overlapping launches only from CUDA 12.3.
-            overlaps_launches: architecture >= 90 && driver.version()? >= 12030,
+            launch_mode: match architecture {
+                ..90 => LaunchMode::Plain,
+                // Graphs can record overlapping launches only from CUDA 12.3.
+                _ if driver.version()? < 12030 => LaunchMode::Remote,
+                _ => LaunchMode::RemoteAndEarly,
+            },
         })
     }
 }

@@ -62,7 +62,7 @@ impl CudaExecutor {
         let blocks: u32 = batches.iter().map(|batch| batch.workers).sum();
         tracing::trace!(kernel = name, blocks, "launching");
         let (arguments, no_extra) = ([std::ptr::from_ref(parameter).cast()], std::ptr::null());
-        let launch = Launch::new(blocks, THREADS, stream, self.0.gpu.overlaps_launches);
+        let launch = Launch::new(blocks, THREADS, stream, self.0.gpu.launch_mode);
         let _launching = Launching::begin();
         // SAFETY: the caller's promise. The driver copies the parameter.
         unsafe {

@@ -64,6 +64,8 @@ constants! {
 
     STREAM_NON_BLOCKING: c_uint = 1, "CU_STREAM_NON_BLOCKING";
     LAUNCH_MAY_OVERLAP: c_int = 6, "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION";
+    LAUNCH_SYNC_DOMAIN: c_int = 10, "CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN";
+    SYNC_DOMAIN_REMOTE: c_int = 1, "CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE";
     EVENT_NO_TIMING: c_uint = 2, "CU_EVENT_DISABLE_TIMING";
     EVENT_WAIT_EXTERNAL: c_uint = 1, "CU_EVENT_WAIT_EXTERNAL";
     CAPTURE_MODE_THREAD_LOCAL: c_int = 1, "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL";
@@ -146,6 +148,24 @@ pub(super) struct LaunchAttribute {
     rest: [c_int; 15],
 }
 
+/// The attributes that a launch may have. A GPU and driver that support one also support those before it.
+const LAUNCH_ATTRIBUTES: [LaunchAttribute; 2] = [
+    // A fence waits for all stores in flight in its memory synchronisation domain. In the remote one, ours do not
+    // wait for a compute kernel's stores, and that kernel's fences do not wait for our stores to peers.
+    LaunchAttribute { kind: LAUNCH_SYNC_DOMAIN, padding: 0, value: SYNC_DOMAIN_REMOTE, rest: [0; 15] },
+    LaunchAttribute { kind: LAUNCH_MAY_OVERLAP, padding: 0, value: 1, rest: [0; 15] },
+];
+
+/// How kernels are launched. The value is the number of [`LAUNCH_ATTRIBUTES`] in use.
+#[derive(Clone, Copy)]
+pub enum LaunchMode {
+    Plain = 0,
+    /// In the memory synchronisation domain for remote traffic.
+    Remote = 1,
+    /// In that domain, and the kernel may start before the stream's last one has ended.
+    RemoteAndEarly = 2,
+}
+
 /// `CUlaunchConfig`.
 #[repr(C)]
 pub struct Launch {
@@ -153,20 +173,19 @@ pub struct Launch {
     pub(super) block: [c_uint; 3],
     pub(super) shared: c_uint,
     pub(super) stream: Object,
-    pub(super) attributes: &'static LaunchAttribute,
+    pub(super) attributes: &'static [LaunchAttribute; 2],
     pub(super) attribute_count: c_uint,
 }
 
 impl Launch {
-    /// If it `overlaps`, the kernel may start before the stream's last one has ended.
-    pub fn new(blocks: c_uint, threads: c_uint, stream: Object, overlaps: bool) -> Self {
+    pub fn new(blocks: c_uint, threads: c_uint, stream: Object, mode: LaunchMode) -> Self {
         Self {
             grid: [blocks, 1, 1],
             block: [threads, 1, 1],
             shared: 0,
             stream,
-            attributes: &LaunchAttribute { kind: LAUNCH_MAY_OVERLAP, padding: 0, value: 1, rest: [0; 15] },
-            attribute_count: overlaps.into(),
+            attributes: &LAUNCH_ATTRIBUTES,
+            attribute_count: mode as c_uint,
         }
     }
 }

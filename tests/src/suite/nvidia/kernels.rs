@@ -1,5 +1,6 @@
 //! Which code runs a call. An edit of a plan could lose a fast path with every result still right.
 
+use std::collections::HashMap;
 use std::io::{Read, Seek};
 use std::process::Command;
 
@@ -14,7 +15,13 @@ use crate::world::World;
 
 tests! {
     Threads: [each_common_call_uses_its_kernel],
-    Processes: [set_up_needs_no_compiler, the_driver_compiles_ptx_if_it_refuses_the_machine_code],
+    Processes: [
+        set_up_needs_no_compiler,
+        the_driver_compiles_ptx_if_it_refuses_the_machine_code,
+        sm_90_launches_early_and_in_the_remote_domain,
+        an_r535_driver_launches_in_the_remote_domain,
+        sm_80_launches_with_no_attribute,
+    ],
 }
 
 /// Makes the call, checks its result, and gives what each rank has logged meanwhile.
@@ -85,4 +92,44 @@ fn set_up_needs_no_compiler(suite: &Suite) -> Outcome {
 
 fn the_driver_compiles_ptx_if_it_refuses_the_machine_code(suite: &Suite) -> Outcome {
     connects_despite(suite, "machine_code_is_refused")
+}
+
+/// Asserts which attributes an eager launch and a captured one have, on a machine of the stand-in.
+fn launches_with(suite: &Suite, machine: &str, attributes: &[&str]) -> Outcome {
+    let driver = StandIn::open(suite)?;
+    let prepare = |_, command: &mut Command| _ = command.env("STAND_IN_MACHINE", machine);
+    suite.in_prepared_processes(1, prepare, || {
+        let world = World::new(suite.setup(2).builder().connect_all(2).unwrap(), None, false);
+        let cases = [world.draw(suite).case(Form::AllReduce, DataType::F32, Operator::Sum, 1001)];
+        let stages = world.stages(&cases);
+        driver.called();
+        world.each(|player| {
+            stages[player.index].load(&cases).verify(player);
+            let (batch, recorder) =
+                (stages[player.index].load(&cases), player.device().executor().recorder().unwrap());
+            // SAFETY: the stream is live and is not the default one, and the stage outlives the replay.
+            unsafe {
+                let graph = recorder.record(player.stream, &mut || batch.enqueue(player)).unwrap();
+                graph.replay(player.stream).and_then(|()| player.finish()).unwrap();
+            }
+            batch.check();
+        });
+        let called = HashMap::<_, _>::from_iter(driver.called());
+        assert_eq!(called["cuLaunchKernelEx"], 4);
+        for attribute in ["remote_domain", "early_start"] {
+            assert_eq!(called.get(attribute), attributes.contains(&attribute).then_some(&4), "{attribute}");
+        }
+    })
+}
+
+fn sm_90_launches_early_and_in_the_remote_domain(suite: &Suite) -> Outcome {
+    launches_with(suite, "h100_nvswitch", &["remote_domain", "early_start"])
+}
+
+fn an_r535_driver_launches_in_the_remote_domain(suite: &Suite) -> Outcome {
+    launches_with(suite, "r535", &["remote_domain"])
+}
+
+fn sm_80_launches_with_no_attribute(suite: &Suite) -> Outcome {
+    launches_with(suite, "a100_pcie", &[])
 }
