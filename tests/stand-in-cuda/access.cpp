@@ -1,6 +1,8 @@
 #include "access.h"
 
 #include <cstdio>
+#include <cstring>
+#include <deque>
 
 #include "block.h"
 #include "memory.h"
@@ -16,6 +18,13 @@ thread_local struct {
     uint64_t replicas[MOST_MEMBERS];
 } switched;
 
+struct HeldStore {
+    uint64_t address;
+    size_t size;
+    alignas(16) char bytes[16];
+};
+thread_local std::deque<HeldStore> held_stores;
+
 // The caller holds no lock, and nothing else that has a destructor.
 [[noreturn]] void fault(const char* what, uint64_t address) {
     if (running.context->fault.exchange(ILLEGAL_ADDRESS) == 0)
@@ -25,12 +34,12 @@ thread_local struct {
 
 bool look_up(Translation& entry, uint64_t address, size_t size, bool writes) {
     for (int member = 0; switched.size != 0 && member < switched.label->members; member++)
-        if (address - switched.replicas[member] < switched.size) return entry = {switched.replicas[member], switched.size, true}, true;
+        if (address - switched.replicas[member] < switched.size) return entry = {switched.replicas[member], switched.size, true, false}, true;
     std::lock_guard lock(memory_mutex);
     Range* range = range_at(address);
     if (!range || range->is_multicast() || address + size > range->start + range->size) return false;
     Rights rights = range->rights_of(*running.context);
-    entry = {range->start, range->size, rights == READ_WRITE};
+    entry = {range->start, range->size, rights == READ_WRITE, range->backing && range->backing->label->gpu != gpu_of(running.context->device)};
     return rights >= (writes ? READ_WRITE : READ);
 }
 
@@ -46,8 +55,20 @@ bool look_up_switched(uint64_t address) {
 }  // namespace
 
 void begin_block(Context* context, Multimem multimem) {
-    running = {context, multimem, {}};
+    PeerStores peer_stores = has_trouble("peer_stores_are_lost")      ? PeerStores::Lost
+                             : has_trouble("peer_stores_are_held")    ? PeerStores::HeldUntilTheEnd
+                             : has_trouble("peer_data_trails_flags")  ? PeerStores::DataTrailsFlags
+                                                                      : PeerStores::Sound;
+    running = {context, multimem, peer_stores, {}};
     switched.size = 0;
+}
+
+void* hold_store(uint64_t address, size_t size) { return held_stores.emplace_back(HeldStore{address, size, {}}).bytes; }
+
+void end_block() {
+    if (running.peer_stores != PeerStores::Lost)
+        for (const HeldStore& store : held_stores) std::memcpy(reinterpret_cast<void*>(store.address), store.bytes, store.size);
+    held_stores.clear();
 }
 
 void heed_faults() {

@@ -4,6 +4,7 @@
 
 #include <condition_variable>
 #include <latch>
+#include <span>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -96,10 +97,15 @@ class Scheduler {
 
 }  // namespace
 
+struct LaunchAttribute {
+    enum { MAY_START_EARLY = 6, SYNC_DOMAIN = 10 };
+    int kind, padding, value, rest[15];
+};
+
 struct Launch {
     unsigned grid[3], block[3], shared;
     Stream* stream;
-    const int* attributes;
+    const LaunchAttribute* attributes;
     unsigned attribute_count;
 };
 
@@ -144,8 +150,16 @@ API cuLaunchKernelEx(const Launch* launch, const Function* function, void** para
     REQUIRE(function->module->context == context, INVALID_HANDLE);
     unsigned blocks = launch->grid[0], threads = launch->block[0];
     REQUIRE(blocks != 0 && threads == THREADS, INVALID_VALUE);
-    // The one attribute in use lets a kernel start early, which is wrong for one that does not wait by itself.
-    REQUIRE(launch->attribute_count == 0 || function->module->awaits_earlier_launches, INVALID_VALUE);
+    for (const LaunchAttribute& attribute : std::span(launch->attributes, launch->attribute_count)) {
+        if (attribute.kind == LaunchAttribute::SYNC_DOMAIN) {
+            REQUIRE(attribute.value == 0 || attribute.value == 1, INVALID_VALUE);
+            if (attribute.value == 1) note_use("remote_domain");
+        } else {
+            // Starting early is wrong for a kernel that does not wait by itself.
+            REQUIRE(attribute.kind == LaunchAttribute::MAY_START_EARLY && function->module->awaits_earlier_launches, INVALID_VALUE);
+            note_use("early_start");
+        }
+    }
     std::lock_guard lock(launch_mutex);
     return enqueue(launch->stream, [=, multimem = function->module->multimem, body = function->kernel(parameters[0])] {
         static std::atomic<uint32_t> launches;
@@ -155,6 +169,7 @@ API cuLaunchKernelEx(const Launch* launch, const Function* function, void** para
             auto run = [=, &body] {
                 begin_block(context, multimem);
                 if (context->fault == 0) run_block(block, threads, reversed, body);
+                end_block();
             };
             Scheduler::get().start(run, unfinished);
         }

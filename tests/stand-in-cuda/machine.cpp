@@ -15,6 +15,7 @@ constexpr size_t MIB = 1 << 20;
 constexpr Machine MACHINES[] = {
     {"h100", "stand-in H100 (on the CPU)", 1, 9, 13000, Wiring::Pcie, Fabric::NoChannel, 0},
     {"a100_pcie", "stand-in A100 (on the CPU)", 4, 8, 12040, Wiring::Pcie, Fabric::Absent, 0},
+    {"a100_two_sockets", "stand-in A100 (on the CPU)", 8, 8, 12040, Wiring::Pcie, Fabric::Absent, 0},
     {"a100_bridged", "stand-in A100 (on the CPU)", 4, 8, 12040, Wiring::Bridged, Fabric::Absent, 0},
     {"a100_isolated", "stand-in A100 (on the CPU)", 4, 8, 12040, Wiring::Isolated, Fabric::Absent, 0},
     {"h100_nvswitch", "stand-in H100 (on the CPU)", 8, 9, 13000, Wiring::Switched, Fabric::NoChannel, 2 * MIB},

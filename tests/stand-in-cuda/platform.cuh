@@ -27,30 +27,30 @@ namespace weftline::gpu {
 
 // A GPU faults on an access that is not aligned to its size, or that it has no right to.
 template <typename T>
-T& checked(u64 address, bool writes) {
-    check_access(address, sizeof(T), writes);
+T& checked(u64 address, Use use) {
+    void* place = check_access(address, sizeof(T), use);
     if (address % sizeof(T) != 0) {
         std::fprintf(stderr, "stand-in GPU: a %zu-byte access at %#llx is misaligned\n", sizeof(T), address);
         std::abort();
     }
-    return *reinterpret_cast<T*>(address);
+    return *static_cast<T*>(place);
 }
 
 template <typename T>
-T load(u64 address) { return checked<T>(address, false); }
+T load(u64 address) { return checked<T>(address, Use::Load); }
 template <typename T>
-void store(u64 address, T value) { checked<T>(address, true) = value; }
+void store(u64 address, T value) { checked<T>(address, Use::Store) = value; }
 template <typename T>
-T poll(u64 address) { return std::atomic_ref(checked<T>(address, false)).load(std::memory_order_relaxed); }
+T poll(u64 address) { return std::atomic_ref(checked<T>(address, Use::Load)).load(std::memory_order_relaxed); }
 template <typename T>
-void push(u64 address, T value) { std::atomic_ref(checked<T>(address, true)).store(value, std::memory_order_relaxed); }
+void push(u64 address, T value) { std::atomic_ref(checked<T>(address, Use::Push)).store(value, std::memory_order_relaxed); }
 template <typename T, typename Holds>
-bool acquire_if(u64 address, Holds holds) { return holds(std::atomic_ref(checked<T>(address, false)).load(std::memory_order_acquire)); }
+bool acquire_if(u64 address, Holds holds) { return holds(std::atomic_ref(checked<T>(address, Use::Load)).load(std::memory_order_acquire)); }
 template <typename T>
-T fetch_add(u64 address, T value) { return std::atomic_ref(checked<T>(address, true)).fetch_add(value, std::memory_order_relaxed); }
+T fetch_add(u64 address, T value) { return std::atomic_ref(checked<T>(address, Use::Push)).fetch_add(value, std::memory_order_relaxed); }
 
-inline Pair poll_pair(u64 address) { return checked<Pair>(address, false), Pair{poll<u64>(address), poll<u64>(address + 8)}; }
-inline void push_pair(u64 address, Pair words) { checked<Pair>(address, true), push(address, words.low), push(address + 8, words.high); }
+inline Pair poll_pair(u64 address) { return checked<Pair>(address, Use::Load), Pair{poll<u64>(address), poll<u64>(address + 8)}; }
+inline void push_pair(u64 address, Pair words) { checked<Pair>(address, Use::Load), push(address, words.low), push(address + 8, words.high); }
 
 inline void fence_release() { std::atomic_thread_fence(std::memory_order_acq_rel); }
 inline void fence_full() { std::atomic_thread_fence(std::memory_order_seq_cst); }
