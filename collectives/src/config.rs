@@ -154,6 +154,8 @@ bitflags::bitflags! {
         const SHM = 1 << 4;
         /// A NIC's access to device memory.
         const RDMA = 1 << 5;
+        /// The rule that GPUs on different NUMA nodes meet in host memory, and not by peer access over PCIe.
+        const NUMA = 1 << 6;
     }
 }
 

@@ -163,6 +163,7 @@ API cuLaunchKernelEx(const Launch* launch, const Function* function, void** para
     std::lock_guard lock(launch_mutex);
     return enqueue(launch->stream, [=, multimem = function->module->multimem, body = function->kernel(parameters[0])] {
         static std::atomic<uint32_t> launches;
+        if (launches == 0 && has_trouble("first_kernel_starts_late")) std::this_thread::sleep_for(std::chrono::seconds(2));
         bool reversed = launches++ % 3 == 0;
         auto unfinished = std::make_shared<std::latch>(blocks);
         for (unsigned block = 0; block < blocks; block++) {

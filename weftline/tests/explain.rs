@@ -81,6 +81,26 @@ fn large_all_reduces_suit_the_machine() {
 }
 
 #[test]
+fn two_sockets_with_no_nvlink_use_host_memory_and_a_ring_for_long_calls() {
+    let topology = load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/topologies/two-sockets-8.txt")).unwrap();
+    assert_eq!(topology.link(Rank(0), Rank(1)).kind, LinkKind::HostMemory);
+    assert_eq!(all_reduce(&topology, Bytes(64)).algorithm, Algorithm::OneShot);
+    let long = all_reduce(&topology, LARGE);
+    assert_eq!((long.algorithm, long.verdict), (Algorithm::Ring, Verdict::Verified { roundings: 7 }));
+}
+
+#[test]
+fn host_memory_gets_few_pieces_and_packets_only_for_short_calls() {
+    let sites = vec![*load("a100-8").unwrap().site(Rank(0)); 2];
+    let domain = Domain::new(vec![Rank(0), Rank(1)], false, |_, _| LinkKind::HostMemory.into());
+    let topology = Topology::new(sites, vec![domain]).unwrap();
+    for (kib, cut) in [(1, ("packets", 1)), (32, ("single", 2)), (16 << 10, ("pipeline", 8))] {
+        let estimate = all_reduce(&topology, Bytes::kib(kib)).estimate;
+        assert_eq!((estimate.protocol, estimate.pieces), cut, "{kib} KiB");
+    }
+}
+
+#[test]
 fn machines_without_multicast_never_use_a_switch() {
     for name in ["a100-8", "2xa100-8", "a100-pcie-4", "max1550-8"] {
         for size in (0..34).step_by(3) {

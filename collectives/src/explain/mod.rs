@@ -16,7 +16,7 @@ pub use self::traffic::Flow;
 use crate::algorithms::Arrange;
 use crate::geometry::Geometry;
 use crate::planner::{CallShape, Planner, Policy, Selector, Sizing};
-use crate::topology_facts::Model;
+use crate::topology_facts::{Model, limits_on};
 
 /// The largest call that signatures can describe.
 const LARGEST: Bytes = Bytes(1 << 56);
@@ -120,7 +120,7 @@ impl Estimate {
 /// The answer assumes the default scratch, and executors that are typical for the topology's links.
 pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> {
     let shape = shape(topology, question)?;
-    let limits = typical_limits(topology);
+    let limits = limits_on(topology, typical_limits(topology));
     let geometry = Geometry::new(topology, &limits, None)?;
     let policy = Policy { multicast_reductions: typical_multicast_reductions(), ..question.policy.clone() };
     let selector = Arc::new(Selector::new(Arc::new(topology.clone()), geometry, limits, policy));

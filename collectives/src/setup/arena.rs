@@ -1,4 +1,5 @@
-//! Each rank makes its arena, and every rank of its domain maps it. Mapping the arenas is also the trial of the links.
+//! Each rank makes its arena, and every rank of its domain maps it. Links that cannot map or read an arena, or
+//! that then fail the [trial with kernels](super::link_trial), are reported as broken.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::topology::{Domain, Topology};
 use weftline_hal_core::{Absent, Address, Bytes, Error, ErrorKind, LocalRank, Rank, Result};
 
-use super::Setup;
+use super::{Setup, link_trial};
 use crate::config::Features;
 use crate::memory::{Block, Exports, Imports, Placement};
 
@@ -32,7 +33,7 @@ pub(super) struct Broken {
 
 impl Broken {
     /// Returns `cause` as an error instead, if no other kind of link would mend it.
-    fn new(reader: Rank, owner: Rank, cause: &Error) -> Result<Self> {
+    pub fn new(reader: Rank, owner: Rank, cause: &Error) -> Result<Self> {
         if matches!(cause.kind(), ErrorKind::Exhausted | ErrorKind::Timeout) {
             return Err(cause.clone());
         }
@@ -54,8 +55,9 @@ pub(super) fn share(
     let domain = topology.domain_of(setup.rank);
     let (local_ranks, placement) = (domain.ranks(), Placement::of(topology, setup.rank));
     let block = Block::zeroed(setup.device.memory(), size, disabled, placement).and_then(|block| {
-        if needs_reading(domain) {
-            write_mark(setup, &block, mark_of(setup.rank))?;
+        if needs_trial(domain) {
+            // SAFETY: an arena starts with a prefix that is longer than the mark, and that nothing uses yet.
+            unsafe { setup.device.memory().write(block.address(), &mark_of(setup.rank)) }?;
         }
         Ok(block)
     });
@@ -83,14 +85,18 @@ pub(super) fn share(
         false => setup.imports.mapping(rank, Imports::ARENA).map(|mapping| mapping.address()),
     };
     let views: Vec<Address> = local_ranks.iter().map(view).collect::<Result<_>>()?;
-    if topology.domains().iter().any(needs_reading) {
+    if topology.domains().iter().any(needs_trial) {
         let outcome =
-            if needs_reading(domain) { read_marks(setup, local_ranks, &views) } else { Ok(Vec::new()) };
+            if needs_trial(domain) { read_marks(setup, local_ranks, &views) } else { Ok(Vec::new()) };
         if let Err(broken) = settle(setup, "reading the peers' scratch memory", outcome)? {
             return Ok(Err(broken));
         }
-        // The mark is cleared without another vote, since no peer writes that word or reads it again.
-        write_mark(setup, &block, [0; 8])?;
+        // The copies come first, because a kernel that cannot reach its memory takes its context down.
+        let arenas = needs_trial(domain).then_some(&views[..]);
+        let outcome = link_trial::run(setup, topology, arenas, size)?;
+        if let Err(broken) = settle(setup, "judging the links", outcome)? {
+            return Ok(Err(broken));
+        }
     }
     Ok(Ok(Arena { block, views }))
 }
@@ -133,8 +139,8 @@ fn offer(setup: &Setup, topology: &Topology, mut exports: Exports<'_>) -> Result
 }
 
 /// Whether a mapping could succeed and yet not reach the memory, because a physical link lies between. Such a
-/// domain tries a read.
-fn needs_reading(domain: &Domain) -> bool {
+/// domain tries a read, and then its kernels.
+fn needs_trial(domain: &Domain) -> bool {
     (1..domain.ranks().len() as u16).any(|local_rank| {
         !matches!(
             domain.link(LocalRank(0), LocalRank(local_rank)).kind,
@@ -145,11 +151,6 @@ fn needs_reading(domain: &Domain) -> bool {
 
 fn mark_of(rank: Rank) -> [u8; 8] {
     (0x5745_4654_0000_0000 | u64::from(rank.0)).to_le_bytes()
-}
-
-fn write_mark(setup: &Setup, block: &Block, mark: [u8; 8]) -> Result<()> {
-    // SAFETY: an arena starts with a prefix that is longer than this, and that nothing uses yet.
-    unsafe { setup.device.memory().write(block.address(), &mark) }
 }
 
 fn read_marks(setup: &Setup, local_ranks: &[Rank], views: &[Address]) -> Result<Vec<Broken>> {

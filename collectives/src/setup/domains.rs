@@ -66,7 +66,19 @@ fn link(setup: &Setup, disabled: Features, device: &DeviceInfo, same_host: bool)
     if !same_host && [Features::FABRIC, Features::VMM].into_iter().any(|needed| disabled.contains(needed)) {
         return off("the ranks are on different hosts, and fabric handles or virtual memory are");
     }
-    setup.device.links().link(device, same_host)
+    let link = setup.device.links().link(device, same_host)?;
+    // Drivers offer PCIe peer access between sockets, where it can be far slower than host memory, or lose data.
+    if let (LinkKind::Pcie, Some(ours), Some(theirs)) =
+        (link.kind, setup.device.info().numa_node, device.numa_node)
+        && ours != theirs
+        && !disabled.contains(Features::NUMA)
+        && setup.device.memory().shared_host().is_ok()
+    {
+        return Err(Absent::because(
+            "PCIe peer access is not trusted between NUMA nodes; WEFTLINE_DISABLE=numa allows it",
+        ));
+    }
+    Ok(link)
 }
 
 impl Reach {

@@ -3,6 +3,7 @@
 
 mod arena;
 mod domains;
+mod link_trial;
 mod multicast;
 mod multicast_trial;
 mod network;
@@ -29,6 +30,7 @@ use crate::memory::{Imports, MemoryManager, Windows};
 use crate::planner::{Planner, Policy};
 use crate::proxy::{Forecast, Proxy, ProxyContext};
 use crate::survivors::Survivors;
+use crate::topology_facts::limits_on;
 
 /// How long a rank that cannot take part tries to tell the others so.
 const DECLINE_FOR: Duration = Duration::from_secs(10);
@@ -119,7 +121,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let mut reach = domains::Reach::discover(setup, &agreed)?;
     let (topology, mut geometry, arena) = loop {
         let topology = reach.topology(false)?;
-        let geometry = Geometry::new(&topology, &agreed.limits, config.scratch)?;
+        let geometry = Geometry::new(&topology, &limits_on(&topology, agreed.limits), config.scratch)?;
         let size = multicast::arena_size(setup, config, &agreed, &topology, geometry.arena_size());
         match arena::share(setup, &topology, size, agreed.disabled)? {
             Ok(arena) => break (topology, geometry, arena),
@@ -182,7 +184,8 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         model: config.model.over(network.as_deref()),
         multicast_reductions,
     };
-    let planner = Planner::new(topology.clone(), setup.rank, geometry, agreed.limits, policy);
+    let planner =
+        Planner::new(topology.clone(), setup.rank, geometry, limits_on(&topology, agreed.limits), policy);
     let (health, session, survivors) = (setup.health.clone(), session.into(), dispatcher.survivors.clone());
     let (windows, imports, device) =
         (dispatcher.windows.clone(), setup.imports.clone(), setup.device.clone());

@@ -1,5 +1,6 @@
 //! What a topology means for speed, worked out once. No fact depends on which rank asks.
 
+mod host_memory;
 mod model;
 mod rings;
 
@@ -10,6 +11,7 @@ use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::topology::{Domain, Topology};
 use weftline_hal_core::{LocalRank, Rank};
 
+pub(crate) use self::host_memory::limits_on;
 use self::model::LinkFigures;
 pub use self::model::Model;
 use self::rings::Rings;
@@ -29,7 +31,7 @@ pub(crate) struct TopologyFacts {
     pub largest: u32,
     /// The size of the smallest domain.
     pub smallest: u32,
-    /// Whether all pairs have direct links of one kind.
+    /// Whether all pairs have direct links of one kind and, between accelerators, of one speed.
     pub uniform: bool,
     /// Whether the ranks of each domain have one memory and one cache: they are CPUs, or share a device.
     pub shares_memory: bool,
@@ -115,7 +117,9 @@ impl TopologyFacts {
         let node = |local_rank: LocalRank| self.topology.site(domain.ranks()[local_rank.index()]).numa_node;
         match link.kind {
             LinkKind::SameDevice => whole / domain.ranks().len() as f64,
-            LinkKind::Pcie | LinkKind::SharedMemory => whole * self.numa_share(node(from), node(to)),
+            LinkKind::Pcie | LinkKind::HostMemory | LinkKind::SharedMemory => {
+                whole * self.numa_share(node(from), node(to))
+            }
             _ => whole,
         }
     }
@@ -137,7 +141,7 @@ impl TopologyFacts {
 
     fn measure_links(&mut self) {
         let topology = Arc::clone(&self.topology);
-        let mut kinds = Vec::new();
+        let (mut kinds, mut fastest_gbs) = (Vec::new(), 0.0_f64);
         for domain in topology.domains() {
             let local_ranks = || (0..domain.ranks().len() as u16).map(LocalRank);
             for from in local_ranks() {
@@ -150,6 +154,7 @@ impl TopologyFacts {
                         kinds.push(kind);
                     }
                     self.pair_gbs = self.pair_gbs.min(gbs);
+                    fastest_gbs = fastest_gbs.max(gbs);
                     if kind.shares_port() {
                         port += 1.0 / gbs;
                     } else {
@@ -161,8 +166,10 @@ impl TopologyFacts {
                 }
             }
         }
-        self.uniform = self.domains == 1 && matches!(kinds[..], [kind] if !kind.is_relayed());
         self.shares_memory = matches!(kinds[..], [LinkKind::SharedMemory | LinkKind::SameDevice]);
+        self.uniform = self.domains == 1
+            && matches!(kinds[..], [kind] if !kind.is_relayed())
+            && (self.shares_memory || fastest_gbs == self.pair_gbs);
         self.is_one_host = self.domains == 1 && kinds == [LinkKind::SharedMemory];
         let worst = kinds.iter().map(|&kind| *self.model.link(kind)).reduce(|a, b| LinkFigures {
             latency_us: a.latency_us.max(b.latency_us),

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use weftline::hal::Device;
 use weftline::hal::exec::OwnedStream;
+use weftline::hal::links::LinkKind;
 use weftline::{Algorithm, Buffer, Communicator, Element, Operation, Result, Stream};
 
 #[cfg(feature = "built-in")]
@@ -58,6 +59,12 @@ impl World {
             ranks.clone().flat_map(|a| ranks.clone().filter(move |&b| a != b).map(move |b| (a, b)));
         let is_uniform = topology.domains().len() == 1
             && links.all(|(a, b)| topology.link(a, b) == topology.link(domain.ranks()[0], domain.ranks()[1]));
+        // Between NUMA nodes these links are slower, so that rings compete.
+        let crosses_nodes = |(a, b)| {
+            matches!(topology.link(a, b).kind, LinkKind::Pcie | LinkKind::HostMemory)
+                && topology.site(a).numa_node != topology.site(b).numa_node
+        };
+        let is_uniform = is_uniform && !ranks.clone().any(|rank| crosses_nodes((domain.ranks()[0], rank)));
         let in_order = reproducible
             || algorithm.map_or(is_uniform && !domain.has_multicast(), |forced| {
                 matches!(forced, Algorithm::OneShot | Algorithm::TwoShot)

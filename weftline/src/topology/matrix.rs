@@ -47,7 +47,15 @@ pub(super) fn topology(table: &Table) -> Result<Topology> {
     // The matrix does not give the width of a relayed path.
     let lanes =
         between().filter(|link| link.kind == LinkKind::XeLink).map(|link| link.width).min().unwrap_or(1);
-    one_domain(sites(table)?, multicast, |from, to| match links[from * size + to] {
+    // A job of NVIDIA's GPUs, whose own entries are X, moves to host memory if any two need PCIe between NUMA nodes.
+    let sites = sites(table)?;
+    let crosses_nodes = |(index, link): (usize, &Link)| {
+        let nodes = sites[index / size].numa_node.zip(sites[index % size].numa_node);
+        link.kind == LinkKind::Pcie && nodes.is_some_and(|(from, to)| from != to)
+    };
+    let in_host_memory = entry(0, 0) == "X" && links.iter().enumerate().any(crosses_nodes);
+    one_domain(sites, multicast, |from, to| match links[from * size + to] {
+        _ if in_host_memory => LinkKind::HostMemory.into(),
         link if switched.is_some() => Link { kind: LinkKind::NvSwitch, ..link },
         link if link.kind == LinkKind::XeLinkMdfi => Link { width: lanes, ..link },
         link => link,

@@ -29,7 +29,8 @@ pub(super) fn find(name: &str) -> Option<Result<Topology>> {
     let switched = |width| move |_, _| Link { kind: LinkKind::NvSwitch, width };
     let hgx = || one_domain(sites(1, 8, 8), true, switched(18));
     Some(match name.trim().to_ascii_lowercase().replace('_', "-").parse().ok()? {
-        Preset::A100Pcie4 => one_domain(sites(1, 4, 1), false, |_, _| LinkKind::Pcie.into()),
+        // Peer access over PCIe is used only inside one NUMA node.
+        Preset::A100Pcie4 => one_domain(vec![sites(1, 4, 1)[0]; 4], false, |_, _| LinkKind::Pcie.into()),
         Preset::A100 => one_domain(sites(1, 8, 8), false, switched(12)),
         Preset::HgxB200 => hgx(),
         Preset::HgxB200Pair => hgx().and_then(|node| repeat(&node, 2)),

@@ -9,6 +9,7 @@ use crate::harness::{Outcome, Suite, tests};
 tests! {
     Processes: [
         four_a100_use_virtual_memory_over_pcie_with_no_multicast,
+        pcie_peer_access_stays_inside_a_numa_node,
         bridged_a100_have_nvlink_in_pairs,
         a100_with_no_peer_access_use_host_memory,
         eight_h100_use_nvls,
@@ -55,6 +56,17 @@ fn four_a100_use_virtual_memory_over_pcie_with_no_multicast(suite: &Suite) -> Ou
             assert!(has_called(findings, "cuMemMap") && !has_called(findings, "cuMulticast"));
         },
     )
+}
+
+fn pcie_peer_access_stays_inside_a_numa_node(suite: &Suite) -> Outcome {
+    // The GPUs in slots 2 and 3 are on one node, and those in 4 and 5 on the other.
+    let (lab, job) =
+        (Lab::open(suite)?, Job::new("a100_two_sockets", 1, 4, 2).with(|process| process.device += 2));
+    let findings = lab.run(&job)?;
+    findings.assert_links(|_, _| HOST_MEMORY).assert_reason([1, 2], "between NUMA nodes");
+    findings.assert_choice(Algorithm::Ring, Some("no multicast"));
+    lab.run(&job.doing(Work::Least).without(Features::NUMA))?.assert_links(|_, _| ("pcie", 1));
+    Ok(())
 }
 
 fn bridged_a100_have_nvlink_in_pairs(suite: &Suite) -> Outcome {

@@ -18,6 +18,9 @@ tests! {
         a_host_outside_the_fabric_is_reached_over_the_network_with_the_reason,
         set_up_waits_for_imex_to_start,
         a_link_that_maps_but_reads_wrongly_is_dropped,
+        a_link_that_copies_but_fails_kernels_is_dropped,
+        a_host_whose_stores_are_lost_is_alone_in_leaving_the_fabric,
+        a_rank_that_is_late_for_the_trial_keeps_its_links,
         a_switch_that_gives_wrong_results_is_not_used,
         a_member_that_leaves_the_switch_fails_the_call,
         a_switch_that_flushes_subnormals_does_not_add_that_type,
@@ -63,6 +66,40 @@ fn a_link_that_maps_but_reads_wrongly_is_dropped(suite: &Suite) -> Outcome {
             .assert_links(|_, _| link)
             .assert_reason([0, 1], "a read does not give what was written");
     }
+    Ok(())
+}
+
+fn a_link_that_copies_but_fails_kernels_is_dropped(suite: &Suite) -> Outcome {
+    let lab = Lab::open(suite)?;
+    for (trouble, words) in [
+        ("peer_stores_are_lost", "stores do not arrive"),
+        ("peer_stores_are_held", "a polling kernel does not see"),
+        ("peer_data_trails_flags", "flag overtakes its data"),
+    ] {
+        let job = Job::new("a100_pcie", 1, 2, 1).doing(Work::Least).troubled(0, trouble);
+        lab.run(&job)?.assert_links(|_, _| HOST_MEMORY).assert_reason([0, 1], words);
+    }
+    Ok(())
+}
+
+fn a_host_whose_stores_are_lost_is_alone_in_leaving_the_fabric(suite: &Suite) -> Outcome {
+    let job = Job::new("gb200", 3, 1, 1).doing(Work::Least).troubled(1, "peer_stores_are_lost");
+    Lab::open(suite)?
+        .run(&job)?
+        .assert_links(|from, to| if from == 1 || to == 1 { NETWORK } else { SWITCH })
+        .assert_reason([1, 2], "stores do not arrive");
+    Ok(())
+}
+
+fn a_rank_that_is_late_for_the_trial_keeps_its_links(suite: &Suite) -> Outcome {
+    let mut job = Job::new("a100_pcie", 1, 2, 1).doing(Work::Least);
+    job.processes[1].trouble = "first_kernel_starts_late".into();
+    let findings = Lab::open(suite)?.run(&job)?;
+    findings.assert_links(|_, _| ("pcie", 1));
+    assert!(
+        findings.set_up_calls[0].contains(&("cuLaunchKernelEx".into(), 2)),
+        "the trial should be repeated"
+    );
     Ok(())
 }
 
