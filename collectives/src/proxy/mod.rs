@@ -79,10 +79,11 @@ impl Proxy {
 
     pub fn start(context: ProxyContext, net: RegisteredEndpoint, geometry: &Geometry) -> Result<Self> {
         let (memory, mirror) = (net.staging.clone(), net.mirror.as_ref().map(|mirror| mirror.address()));
+        let takes_loans = net.endpoint.takes_loans();
         let traffic = Traffic::new(context.clone(), net, geometry);
         let shared = Arc::new(Shared { traffic: Mutex::new(traffic), stopping: AtomicBool::new(false) });
         let mut network = Network::new(memory, geometry.queue_size, shared.clone());
-        network.mirror = mirror;
+        (network.mirror, network.takes_loans) = (mirror, takes_loans);
         let thread = std::thread::Builder::new().name("weftline-net".into());
         let announced = (!context.device.executor().limits(1).blocking).then(Arc::<Announced>::default);
         let (serving, watched) = (shared.clone(), announced.clone());

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::exec::status::Stall;
-use weftline_hal_core::net::{Completion, DeviceMemory, Request};
-use weftline_hal_core::plan::Message;
-use weftline_hal_core::{Bytes, Error, Rank, Result};
+use weftline_hal_core::net::{Completion, DeviceMemory, Loan, Request};
+use weftline_hal_core::plan::{Direction, Message};
+use weftline_hal_core::{Address, Bytes, Error, Rank, Result};
 use weftline_hal_support::exit::Pass;
 
 use super::one_sided::INBOX_SIZE;
@@ -112,6 +112,10 @@ impl Traffic {
     }
 
     pub fn wait(&mut self, limit: Duration) {
+        // Even waiting lets an endpoint move data, and a failed call has taken its loans back.
+        if self.context.health.status().is_stopped() {
+            return;
+        }
         if self.broken.is_some() {
             std::thread::sleep(limit)
         } else {
@@ -181,6 +185,11 @@ impl Traffic {
         let requests = 1 + u8::from(apart.is_some());
         self.pending[token] = Some(Pending { at, order, stamp, requests, since: None });
         let first = (self.at(at + offset_of!(Envelope, stamp)), token as u64);
+        if order.flags & Order::LENT != 0 {
+            let request =
+                Request { tag: order.tag, data: first.0, size: Bytes(size_of::<Stamp>()), token: first.1 };
+            return self.lend(at, &order, request);
+        }
         for (data, token) in std::iter::once(first).chain(apart.map(|data| (data, token as u64 | APART))) {
             let request = Request { tag: order.tag, data, size: message_size(&order, token), token };
             // SAFETY: the stamp and the chunk are registered, and the worker leaves them alone until `done`.
@@ -192,6 +201,24 @@ impl Traffic {
             }?;
         }
         Ok(())
+    }
+
+    /// Starts the message whose envelope is `at`, whose stamp is `request`, and whose chunk is in the caller's buffer.
+    fn lend(&mut self, at: usize, order: &Order, request: Request) -> Result<()> {
+        let direction = if order.flags & Order::RECEIVE == 0 { Direction::Send } else { Direction::Receive };
+        // SAFETY: the slot is the proxy's, and holds the address of a chunk that the worker leaves alone until `done`. A
+        // worker that fails first stops the status, after which the endpoint gets no call.
+        unsafe {
+            let address: Address = self.at(at + size_of::<Envelope>()).read();
+            let data =
+                NonNull::new(address.pointer()).ok_or_else(|| Error::invalid("a lent chunk is at null"))?;
+            self.net.endpoint.lend(
+                direction,
+                Rank(order.peer),
+                request,
+                Loan { data, size: Bytes(order.size as usize) },
+            )
+        }
     }
 
     fn finish(&mut self, Completion { token, peer, size }: Completion) -> Result<()> {

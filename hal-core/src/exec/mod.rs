@@ -250,14 +250,16 @@ pub struct Network {
     pub queue_size: Bytes,
     /// Device memory of the same layout, for long chunks, if the NIC [reaches](crate::memory::Memory::rdma) it.
     pub mirror: Option<Address>,
+    /// Whether a blocking executor may post chunks that are [lent](queue::Order::LENT).
+    pub takes_loans: bool,
     /// Lets a blocking executor run the proxy on its own thread.
     pub pump: Arc<dyn Pump>,
 }
 
 impl Network {
-    /// Queues with no mirror.
+    /// Queues with no mirror and no loans.
     pub fn new(memory: Arc<dyn Staging>, queue_size: Bytes, pump: Arc<dyn Pump>) -> Self {
-        Self { memory, queue_size, mirror: None, pump }
+        Self { memory, queue_size, mirror: None, takes_loans: false, pump }
     }
 }
 

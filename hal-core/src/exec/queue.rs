@@ -67,6 +67,10 @@ impl Order {
     pub const PATIENT: u32 = 2;
     /// The flag of a chunk in the mirror.
     pub const MIRRORED: u32 = 4;
+    /// The flag of a chunk that stays in the caller's host memory, whose address fills the slot's first 8 bytes. Only
+    /// queues that [take loans](super::Network::takes_loans) have it. If the launch ends with such a message unsettled,
+    /// it must [poll](super::Pump::poll) once after the status has stopped. The proxy then touches the chunk no more.
+    pub const LENT: u32 = 8;
 }
 
 /// The call that a message belongs to.

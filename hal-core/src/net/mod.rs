@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use crate::exec::Keep;
+use crate::plan::Direction;
 use crate::{Absent, Address, Bytes, Capability, Error, Rank, Result};
 
 /// A way to reach other hosts. Constructing a provider loads nothing.
@@ -136,6 +137,15 @@ impl Request {
     }
 }
 
+/// Memory that is not registered, and in which a message goes on after its [`Request`]'s own.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    /// The first byte, in host memory.
+    pub data: NonNull<u8>,
+    /// The length. Together with the request's it is at most [`Request::MAX_SIZE`].
+    pub size: Bytes,
+}
+
 /// A finished send or receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
@@ -177,6 +187,21 @@ pub trait Endpoint: Send {
     /// # Safety
     /// Nothing else may touch the memory until the request completes or the endpoint is dropped.
     unsafe fn receive(&mut self, from: Option<Rank>, request: Request) -> Result<()>;
+
+    /// Whether the endpoint has [`Self::lend`]. That promises that it touches a loan only during its own methods, and
+    /// not as it is dropped. A caller that has failed can then take its memory back at once, by making no more calls.
+    fn takes_loans(&self) -> bool {
+        false
+    }
+
+    /// Starts a send or a receive of the request's bytes followed by the loan's. The peer sees an ordinary message.
+    ///
+    /// # Safety
+    /// As for [`Self::send`] or [`Self::receive`], except that the loan need last only until the last call of a method.
+    unsafe fn lend(&mut self, direction: Direction, peer: Rank, request: Request, loan: Loan) -> Result<()> {
+        let _ = (direction, peer, request, loan);
+        Err(Error::unsupported("the network provider takes only registered memory"))
+    }
 
     /// Makes progress and appends what has finished. An error is final, and names the peer if there
     /// is one. A peer that has closed is an error only for a request that needs it.

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::object::{Proxied, Proxy, Remote, interface, or, proxied};
 use super::value::{Cross, Json};
 use crate::exec::Keep;
-use crate::net::{Completion, Endpoint, EndpointOptions, Provider, Request};
+use crate::net::{Completion, Endpoint, EndpointOptions, Loan, Provider, Request};
+use crate::plan::Direction;
 use crate::{Address, Bytes, Capability, Error, Rank, Result};
 
 interface! {
@@ -122,6 +123,11 @@ interface! {
         mut fn receive(is_from_any: bool, from: Rank, request: Request) -> () { this.receive((!is_from_any).then_some(from), request) }
         mut fn poll(sink: Sink) -> () { sink.fill(this) }
         mut fn wait(nanoseconds: u64) -> () { this.wait(Duration::from_nanos(nanoseconds)); Ok(()) }
+        ref fn takes_loans() -> bool { Ok(this.takes_loans()) }
+        mut fn start_loan(is_send: bool, peer: Rank, request: Request, data: Address, size: Bytes) -> () {
+            let data = NonNull::new(data.pointer()).ok_or_else(|| Error::invalid("the loan is at null"))?;
+            this.lend(if is_send { Direction::Send } else { Direction::Receive }, peer, request, Loan { data, size })
+        }
     }
 }
 
@@ -145,6 +151,14 @@ impl Endpoint for Proxy<dyn Endpoint> {
 
     unsafe fn receive(&mut self, from: Option<Rank>, request: Request) -> Result<()> {
         self.0.receive(from.is_none(), from.unwrap_or_default(), request)
+    }
+
+    fn takes_loans(&self) -> bool {
+        or(self.0.takes_loans(), false)
+    }
+
+    unsafe fn lend(&mut self, direction: Direction, peer: Rank, request: Request, loan: Loan) -> Result<()> {
+        self.0.start_loan(direction == Direction::Send, peer, request, Address::of(loan.data.as_ptr()), loan.size)
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {

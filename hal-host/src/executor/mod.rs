@@ -7,6 +7,7 @@ mod doorbell;
 mod handshake;
 mod idle;
 mod ll_path;
+mod loans;
 mod moves;
 mod piece;
 mod steps;
@@ -139,7 +140,10 @@ impl Executor for HostExecutor {
             if progressed { idle.reset() } else { idle.pause(batches, workers) }
         }
         for batch in batches {
-            if session(batch)?.status().is_stopped() {
+            let session = session(batch)?;
+            if session.status().is_stopped() {
+                // The proxy's own thread may be moving a lent chunk. This waits for it, and it moves no other.
+                session.binding.network.iter().for_each(|network| _ = network.pump.poll());
                 // SAFETY: the caller vouches for the work, and no worker is left to write its outputs.
                 batch.work.iter().for_each(|work| unsafe { poison(&work.call) });
             }

@@ -9,6 +9,7 @@ use weftline_hal_core::plan::{Part, Place, Slot, Transfer};
 use weftline_hal_core::{Address, Bytes, Count, LocalRank, Operator};
 
 use super::doorbell::Bells;
+use super::loans::Homes;
 use super::piece::{Flow, Piece, Stop};
 use crate::reduce::{self, Fold, Source};
 
@@ -45,6 +46,7 @@ impl Piece<'_> {
         &self,
         transfer: &Transfer,
         chunk: Chunk,
+        homes: Homes<'_>,
         operands: &mut Operands,
         bells: &mut Bells,
     ) -> Flow {
@@ -65,6 +67,8 @@ impl Piece<'_> {
         let mut rest = &mut payloads[..];
         let mut next_room = || rest.split_off_mut(..words).expect("there is room for every LL operand");
 
+        let home_of = |place: &Place| if let Place::Staging(slot) = *place { homes.of(slot) } else { None };
+
         sources.clear();
         for place in &transfer.sources {
             if let Place::Ll { peer, slot } = *place {
@@ -76,6 +80,8 @@ impl Piece<'_> {
                     return Err(Stop::Awaits(peer));
                 }
                 sources.push(Source::plain(room.as_ptr().cast()));
+            } else if let Some(home) = home_of(place) {
+                sources.push(Source::plain(self.in_part(home, chunk).pointer()));
             } else {
                 let scaled =
                     call.signature.operator == Operator::PreMulSum && matches!(place, Place::Input { .. });
@@ -97,7 +103,8 @@ impl Piece<'_> {
             targets.push(room.cast());
             result = room;
         }
-        for place in transfer.targets.iter().filter(|place| !is_ll(place)) {
+        // A slot's home is the source of a copy, or another of the targets.
+        for place in transfer.targets.iter().filter(|place| !is_ll(place) && home_of(place).is_none()) {
             self.resolve(place, chunk, |address| targets.push(address.pointer()));
         }
         if !targets.is_empty() {
@@ -205,6 +212,12 @@ impl Piece<'_> {
             low.store(flag | word & 0xffff_ffff, Ordering::Relaxed);
             high.store(flag | word >> 32, Ordering::Relaxed);
         }
+    }
+
+    /// Where `chunk` lies in the part that starts at `start`.
+    #[inline]
+    pub fn in_part(&self, start: Address, chunk: Chunk) -> Address {
+        start + chunk.cut.position(chunk.number).bytes(self.work.call.signature.data_type)
     }
 
     /// Yields the addresses of a place: one per local rank for multicast, and none for LL.

@@ -2,14 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use weftline_hal_core::LocalRank;
 use weftline_hal_core::exec::PeerArguments;
 use weftline_hal_core::exec::channel::{self, FLAGS_OFFSET};
 use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::plan::{Direction, Flag, Message, Part, Turn};
+use weftline_hal_core::{Address, LocalRank};
 
 use super::doorbell::Bells;
+use super::loans::Homes;
 use super::moves::Chunk;
 use super::piece::{Flow, Piece, Stop};
 
@@ -53,7 +54,7 @@ impl Piece<'_> {
         messages.iter().filter(move |message| !self.skips(message.guarded.then_some(message.extent), chunk))
     }
 
-    pub fn post(&self, messages: &[Message], chunk: Chunk) {
+    pub fn post(&self, messages: &[Message], chunk: Chunk, homes: Homes<'_>) {
         let call = &self.work.call;
         // SAFETY: a queue starts with its control block, whose words are atomic.
         let control: &Control = unsafe { &*self.queue().pointer() };
@@ -64,7 +65,7 @@ impl Piece<'_> {
             if matches!(call.peers, PeerArguments::Counts(_)) {
                 stamp.signature[1] = part.count.0 as u64;
             }
-            let order = Order {
+            let mut order = Order {
                 flags: (u32::from(message.direction == Direction::Receive) * Order::RECEIVE)
                     | (u32::from(call.patient) * Order::PATIENT),
                 peer: message.peer.0,
@@ -75,16 +76,24 @@ impl Piece<'_> {
                 position: chunk.cut.position(chunk.number).0 as u64,
             };
             let offset = self.envelope_at(message.slot, chunk.number);
-            // SAFETY: the slot lies in the queue, and the proxy is done with its last message.
+            let envelope = (self.queue() + offset).pointer::<Envelope>();
+            // SAFETY: the slot lies in the queue, and the proxy is done with its last message. The room for its chunk
+            // follows the envelope.
             unsafe {
-                (self.queue() + offset).pointer::<Envelope>().write(Envelope { done: 0.into(), order, stamp })
-            };
+                if let Some(home) = homes.of(message.slot).filter(|_| order.size != 0) {
+                    order.flags |= Order::LENT;
+                    envelope.add(1).cast::<Address>().write(self.in_part(home, chunk));
+                }
+                envelope.write(Envelope { done: 0.into(), order, stamp });
+            }
             control.ring[posted as usize % RING_ENTRIES].store(offset.0 as u32, Ordering::Relaxed);
             posted = posted.wrapping_add(1);
         }
         // Release: the proxy sees the chunks, the envelopes and the ring before the count.
         control.posted.store(posted, Ordering::Release);
-        if let Some(network) = &self.binding.network {
+        // Receives can wait for the next poll, which comes with a send or with any wait.
+        let sends = messages.iter().any(|message| message.direction == Direction::Send);
+        if let Some(network) = self.binding.network.as_ref().filter(|_| sends) {
             network.pump.poll();
         }
     }

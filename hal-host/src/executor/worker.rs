@@ -10,6 +10,7 @@ use weftline_hal_core::plan::Action;
 use super::HostSession;
 use super::doorbell::Bells;
 use super::idle::Idle;
+use super::loans::{Homes, Loans};
 use super::moves::{Chunk, Operands};
 use super::piece::{Flow, Piece, Stop};
 
@@ -69,6 +70,8 @@ pub(super) struct Worker {
     /// How many of this work's pieces the worker has finished.
     finished: usize,
     progress: Progress,
+    /// Those of the current piece.
+    loans: Loans,
     stop: Option<Stop>,
     long_wait: Option<LongWait>,
 }
@@ -123,7 +126,10 @@ impl Worker {
             let before = self.progress;
             let mut piece = Piece::new(binding, work, self.number, channel, idle.spins_in_place());
             piece.sequence = before.sequence;
-            let outcome = self.progress.run(&mut piece, number, operands, &mut bells);
+            if before.phase == Phase::Opening {
+                self.loans = Loans::of(binding, work, number);
+            }
+            let outcome = self.progress.run(&mut piece, number, &self.loans, operands, &mut bells);
             if outcome.is_ok() || self.progress != before {
                 (progressed, self.long_wait) = (true, None);
             }
@@ -189,6 +195,7 @@ impl Progress {
         &mut self,
         piece: &mut Piece<'_>,
         number: u32,
+        loans: &Loans,
         operands: &mut Operands,
         bells: &mut Bells,
     ) -> Flow {
@@ -209,7 +216,7 @@ impl Progress {
         }
         if self.phase == Phase::Running {
             let route = piece.work.direct.as_ref().filter(|_| self.direct).unwrap_or(&piece.work.staged);
-            piece.through_gate(|| self.run_lane(piece, route, number, operands, bells))?;
+            piece.through_gate(|| self.run_lane(piece, route, number, loans, operands, bells))?;
             self.phase = Phase::Closing;
         }
         self.await_headers(piece)
@@ -230,6 +237,7 @@ impl Progress {
         piece: &Piece<'_>,
         route: &Route,
         number: u32,
+        loans: &Loans,
         operands: &mut Operands,
         bells: &mut Bells,
     ) -> Flow {
@@ -243,7 +251,14 @@ impl Progress {
                     if longest.0 > LONG_MOVE {
                         bells.ring(piece.binding);
                     }
-                    self.run_step(piece, &step.action, Chunk { cut, number }, operands, bells)?;
+                    self.run_step(
+                        piece,
+                        &step.action,
+                        Chunk { cut, number },
+                        loans.at(self.step),
+                        operands,
+                        bells,
+                    )?;
                 }
                 (self.step, self.transfer) = (self.step + 1, 0);
             }
@@ -258,13 +273,14 @@ impl Progress {
         piece: &Piece<'_>,
         action: &Action,
         chunk: Chunk,
+        homes: Homes<'_>,
         operands: &mut Operands,
         bells: &mut Bells,
     ) -> Flow {
         match action {
             Action::Move(transfers) => {
                 while let Some(transfer) = transfers.get(self.transfer) {
-                    piece.transfer(transfer, chunk, operands, bells)?;
+                    piece.transfer(transfer, chunk, homes, operands, bells)?;
                     self.transfer += 1;
                 }
             }
@@ -277,7 +293,7 @@ impl Progress {
             Action::Wait(turn, flags) => piece.wait(*turn, flags, chunk)?,
             Action::Post(messages) => {
                 self.await_headers(piece)?;
-                piece.post(messages, chunk);
+                piece.post(messages, chunk, homes);
             }
             Action::Settle(messages) => piece.settle(messages, chunk)?,
             Action::Notify => piece.notify(bells),

@@ -5,9 +5,11 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use weftline_hal_core::exec::Keep;
-use weftline_hal_core::net::{Completion, Endpoint, EndpointOptions, Request};
+use weftline_hal_core::net::{Completion, Endpoint, EndpointOptions, Loan, Request};
+use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
+use super::message::Message;
 use super::reactor::Reactor;
 
 pub(super) struct TcpEndpoint {
@@ -30,11 +32,42 @@ impl TcpEndpoint {
         Ok(Self { rank, size, reactor })
     }
 
-    fn check(&self, peer: Option<Rank>, request: &Request) -> Result<()> {
-        request
+    fn check(&self, peer: Option<Rank>, request: Request, loan: Option<Loan>) -> Result<Message> {
+        let size = Bytes(request.size.0.saturating_add(loan.map_or(0, |loan| loan.size.0)));
+        Request { size, ..request }
             .check(peer, self.reactor.connector.addresses.len())
             .map_err(|error| error.on_rank(self.rank))?;
-        self.reactor.failure.clone().map_or(Ok(()), Err)
+        self.reactor.failure.clone().map_or(Ok(Message::new(request, loan)), Err)
+    }
+
+    fn start_send(&mut self, to: Rank, request: Request, loan: Option<Loan>) -> Result<()> {
+        let message = self.check(Some(to), request, loan)?;
+        // The connection to this very rank has two ends, and the sending one comes after all ranks.
+        let slot = if to == self.rank { self.size } else { to.index() };
+        self.reactor.peer(slot)?.0.send(message);
+        self.reactor.note_send(slot);
+        Ok(())
+    }
+
+    fn start_receive(&mut self, from: Option<Rank>, request: Request, loan: Option<Loan>) -> Result<()> {
+        let message = self.check(from, request, loan)?;
+        let number = message.tag;
+        let tag = self.reactor.context.tags.entry(number).or_default();
+        if *tag.is_directed.get_or_insert(from.is_some()) != from.is_some() {
+            return Err(Error::invalid(format!("tag {number} is received both from one rank and from any")));
+        }
+        if from.is_some() {
+            tag.senders.clear();
+        }
+        match from.or_else(|| self.reactor.next_sender(number)) {
+            Some(from) => {
+                let (peer, context) = self.reactor.peer(from.index())?;
+                peer.receive(message, &mut context.finished);
+                self.reactor.note_request(from.index());
+            }
+            None => self.reactor.context.tags.entry(number).or_default().receives.push_back(message),
+        }
+        Ok(())
     }
 }
 
@@ -63,33 +96,22 @@ impl Endpoint for TcpEndpoint {
     }
 
     unsafe fn send(&mut self, to: Rank, request: Request) -> Result<()> {
-        self.check(Some(to), &request)?;
-        // The connection to this very rank has two ends, and the sending one comes after all ranks.
-        let slot = if to == self.rank { self.size } else { to.index() };
-        self.reactor.peer(slot)?.0.send(request);
-        self.reactor.note_send(slot);
-        Ok(())
+        self.start_send(to, request, None)
     }
 
     unsafe fn receive(&mut self, from: Option<Rank>, request: Request) -> Result<()> {
-        self.check(from, &request)?;
-        let number = request.tag as u16;
-        let tag = self.reactor.context.tags.entry(number).or_default();
-        if *tag.is_directed.get_or_insert(from.is_some()) != from.is_some() {
-            return Err(Error::invalid(format!("tag {number} is received both from one rank and from any")));
+        self.start_receive(from, request, None)
+    }
+
+    fn takes_loans(&self) -> bool {
+        true
+    }
+
+    unsafe fn lend(&mut self, direction: Direction, peer: Rank, request: Request, loan: Loan) -> Result<()> {
+        match direction {
+            Direction::Send => self.start_send(peer, request, Some(loan)),
+            Direction::Receive => self.start_receive(Some(peer), request, Some(loan)),
         }
-        if from.is_some() {
-            tag.senders.clear();
-        }
-        match from.or_else(|| self.reactor.next_sender(number)) {
-            Some(from) => {
-                let (peer, context) = self.reactor.peer(from.index())?;
-                peer.receive(request, &mut context.finished);
-                self.reactor.note_request(from.index());
-            }
-            None => self.reactor.context.tags.entry(number).or_default().receives.push_back(request),
-        }
-        Ok(())
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {

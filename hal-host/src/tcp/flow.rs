@@ -6,9 +6,8 @@
 
 use std::collections::VecDeque;
 
-use weftline_hal_core::net::Request;
-
 use super::header::is_after;
+use super::message::Message;
 
 /// What a message costs beyond its bytes, which bounds the number of small ones too.
 const OVERHEAD: usize = 32;
@@ -18,7 +17,7 @@ pub(super) const WINDOW: usize = (256 << 10) + OVERHEAD;
 #[derive(Default)]
 pub(super) struct Sending {
     /// Sends that wait for credit.
-    pub waiting: VecDeque<Request>,
+    pub waiting: VecDeque<Message>,
     /// The number of the first send that waits.
     next: u32,
     granted: u32,
@@ -30,7 +29,7 @@ pub(super) struct Sending {
 
 impl Sending {
     /// The next send, if there is credit for it.
-    pub fn release(&mut self) -> Option<Request> {
+    pub fn release(&mut self) -> Option<Message> {
         let cost = self.waiting.front()?.size.0 + OVERHEAD;
         if !is_after(self.granted, self.next) {
             if self.spent + cost > WINDOW {
@@ -58,8 +57,8 @@ impl Sending {
 
 #[derive(Default)]
 pub(super) struct Receiving {
-    /// Receives whose messages have not begun to arrive, or are still going into the stash.
-    pub posted: VecDeque<Request>,
+    /// Receives whose messages have not begun to arrive.
+    pub posted: VecDeque<Message>,
     /// The sizes of the whole messages in `stash`, behind which the start of another may lie.
     stashed: VecDeque<usize>,
     stash: VecDeque<u8>,
@@ -78,7 +77,7 @@ pub(super) struct Receiving {
 
 impl Receiving {
     /// Adds a receive, and says whether its size makes an early report worth a packet.
-    pub fn post(&mut self, request: Request) -> bool {
+    pub fn post(&mut self, request: Message) -> bool {
         self.started = self.started.wrapping_add(1);
         self.posted.push_back(request);
         // A roomy buffer alone does not mean that a large message will come.
@@ -130,21 +129,25 @@ impl Receiving {
     }
 
     /// Gives the first stashed message to the first receive, and returns that with the message's size.
-    pub fn unstash(&mut self) -> Option<(Request, usize)> {
-        let (request, size) = (*self.posted.front()?, self.stashed.pop_front()?);
-        self.posted.pop_front();
-        let kept = size.min(request.size.0);
-        let (front, back) = self.stash.as_slices();
-        let front = &front[..kept.min(front.len())];
-        let back = &back[..kept - front.len()];
-        // SAFETY: the receive's memory is ours until it completes, and holds at least `kept` bytes.
+    pub fn unstash(&mut self) -> Option<(Message, usize)> {
+        let size = *self.stashed.front()?;
+        let receive = self.hand_over(size)?;
+        self.stashed.pop_front();
+        self.note_finished(size);
+        Some((receive, size))
+    }
+
+    /// Moves the first `size` bytes of the stash to the first receive, and returns that.
+    pub fn hand_over(&mut self, size: usize) -> Option<Message> {
+        let (receive, (front, back)) = (self.posted.pop_front()?, self.stash.as_slices());
+        let front = &front[..size.min(front.len())];
+        // SAFETY: the receive was waiting, so it has not completed.
         unsafe {
-            request.data.as_ptr().copy_from_nonoverlapping(front.as_ptr(), front.len());
-            request.data.as_ptr().add(front.len()).copy_from_nonoverlapping(back.as_ptr(), back.len());
+            receive.write(0, front);
+            receive.write(front.len(), &back[..size - front.len()]);
         }
         self.stash.drain(..size);
-        self.note_finished(size);
-        Some((request, size))
+        Some(receive)
     }
 }
 
@@ -153,6 +156,7 @@ mod tests {
     use std::ptr::NonNull;
 
     use weftline_hal_core::Bytes;
+    use weftline_hal_core::net::Request;
 
     use super::*;
 
@@ -161,7 +165,7 @@ mod tests {
         let start = u32::MAX - 2;
         let mut flow = Sending { next: start, granted: start, ..Sending::default() };
         let request = Request { tag: 0, data: NonNull::dangling(), size: Bytes::kib(200), token: 0 };
-        flow.waiting.extend([request; 8]);
+        flow.waiting.extend([Message::new(request, None); 8]);
         for number in (1..7).map(|step| start.wrapping_add(step)) {
             assert!(flow.release().is_some() && flow.release().is_none());
             assert_eq!((flow.ask(), flow.ask()), (Some(number), None));

@@ -5,7 +5,9 @@ use std::io::{self, IoSliceMut, Read};
 use weftline_hal_core::net::{Completion, Request};
 use weftline_hal_core::{Bytes, Rank};
 
+use super::flow::Receiving;
 use super::header::Header;
+use super::message::Message;
 use super::peer::{Context, Peer};
 
 /// The size of the buffer that all connections are read through.
@@ -14,6 +16,9 @@ pub(super) const BUFFER: usize = 64 << 10;
 const LOOKAHEAD: usize = 8 << 10;
 /// The most reads of one connection in one poll.
 const READS: usize = 32;
+/// For how many polls a long message that has no receive stays in the socket. Its receive is often only a step away,
+/// and the stash would cost two more copies.
+const PATIENCE: u8 = 8;
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -28,23 +33,30 @@ pub(super) struct Inbound {
 /// The message that is arriving.
 struct Body {
     /// Where the message goes, if not to the stash.
-    receive: Option<Request>,
+    receive: Option<Message>,
     size: usize,
     filled: usize,
+    /// The polls that are left before the rest is stashed.
+    patience: u8,
 }
 
 impl Body {
     /// The part of the receive's memory that is yet to be filled.
-    fn space(&mut self) -> &mut [u8] {
-        let Some(receive) = self.receive else { return &mut [] };
-        let end = self.size.min(receive.size.0);
-        let start = self.filled.min(end);
-        // SAFETY: the range is inside the receive's memory, which is ours until it completes.
-        unsafe { std::slice::from_raw_parts_mut(receive.data.as_ptr().add(start), end - start) }
+    fn space(&mut self) -> [&mut [u8]; 2] {
+        let Some(receive) = self.receive else { return Default::default() };
+        // SAFETY: the receive's memory is ours until it completes.
+        receive.ranges(self.filled..self.size).map(|mut range| unsafe { range.as_mut() })
     }
 }
 
 impl Inbound {
+    /// If a message with this tag is going into the stash of `flow`, sends it to the flow's first receive instead, and
+    /// says so. The stash must hold no whole message.
+    pub fn divert(&mut self, tag: u16, flow: &mut Receiving) -> bool {
+        let body = self.body.as_mut().filter(|body| self.header.tag == tag && body.receive.is_none());
+        body.map(|body| body.receive = flow.hand_over(body.filled)).is_some()
+    }
+
     pub fn is_filling_a_receive(&self) -> bool {
         self.body.as_ref().is_some_and(|body| body.receive.is_some())
     }
@@ -55,14 +67,18 @@ impl Peer {
     pub(super) fn read(&mut self, buffer: &mut [u8], context: &mut Context) -> io::Result<()> {
         for _ in 0..READS {
             let Some(socket) = &mut self.socket else { break };
-            let is_stashing = self.inbound.body.as_ref().is_some_and(|body| body.receive.is_none());
-            let buffer = &mut buffer[..if is_stashing { BUFFER } else { LOOKAHEAD }];
-            let space = self.inbound.body.as_mut().map_or(&mut [][..], Body::space);
-            let direct = space.len();
+            let stashing = self.inbound.body.as_mut().filter(|body| body.receive.is_none());
+            let buffer = &mut buffer[..if stashing.is_some() { BUFFER } else { LOOKAHEAD }];
+            if let Some(body) = stashing.filter(|body| body.patience > 0) {
+                body.patience -= 1;
+                break;
+            }
+            let [first, second] = self.inbound.body.as_mut().map(Body::space).unwrap_or_default();
+            let direct = first.len() + second.len();
             let outcome = if direct == 0 {
                 socket.read(buffer)
             } else {
-                rustix::io::readv(socket, &mut [IoSliceMut::new(space), IoSliceMut::new(buffer)])
+                rustix::io::readv(socket, &mut [first, second, buffer].map(IoSliceMut::new))
                     .map_err(Into::into)
             };
             let count = match outcome {
@@ -95,12 +111,11 @@ impl Peer {
             (piece, bytes) = bytes.split_at(wanted.min(bytes.len()));
             match body {
                 Some(body) => {
-                    if body.receive.is_none() {
-                        self.receiving.entry(header.tag).or_default().stash(piece);
+                    match body.receive {
+                        // SAFETY: the receive completes only when its body is whole.
+                        Some(receive) => unsafe { receive.write(body.filled, piece) },
+                        None => self.receiving.entry(header.tag).or_default().stash(piece),
                     }
-                    let space = body.space();
-                    let kept = space.len().min(piece.len());
-                    space[..kept].copy_from_slice(&piece[..kept]);
                     self.advance_body(piece.len(), context);
                 }
                 None => {
@@ -136,7 +151,8 @@ impl Peer {
                 if receive.is_none() && !flow.has_room_for(size) {
                     return broken();
                 }
-                self.inbound.body = Some(Body { receive, size, filled: 0 });
+                let patience = if size > 4 * LOOKAHEAD { PATIENCE } else { 0 };
+                self.inbound.body = Some(Body { receive, size, filled: 0, patience });
             }
             _ => return broken(),
         }
@@ -151,21 +167,17 @@ impl Peer {
         let Some(Body { receive, size, .. }) = self.inbound.body.take_if(is_whole) else { return };
         let tag = self.inbound.header.tag;
         let flow = self.receiving.entry(tag).or_default();
-        let matched = match receive {
+        match receive {
             Some(receive) => {
                 flow.note_finished(size);
-                Some((receive, size))
+                context.finished.push(completion(self.rank, (receive, size)));
             }
-            None => {
-                flow.seal(size);
-                flow.unstash()
-            }
-        };
-        context.finished.extend(matched.map(|matched| completion(self.rank, matched)));
+            None => flow.seal(size),
+        }
         self.review(tag);
     }
 }
 
-pub(super) fn completion(peer: Rank, (receive, size): (Request, usize)) -> Completion {
+pub(super) fn completion(peer: Rank, (receive, size): (Message, usize)) -> Completion {
     Completion { token: receive.token, peer, size: Bytes(size) }
 }

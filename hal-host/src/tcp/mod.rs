@@ -10,6 +10,7 @@ mod endpoint;
 mod flow;
 mod header;
 mod inbound;
+mod message;
 mod outbound;
 mod peer;
 mod reactor;

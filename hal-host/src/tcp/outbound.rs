@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use rustix::io::{Errno, Result};
-use weftline_hal_core::net::{Completion, Request};
+use weftline_hal_core::net::Completion;
 use weftline_hal_core::{Bytes, Rank};
 
 use super::header::Header;
+use super::message::Message;
 use super::socket::Socket;
 
 /// A quarter of Linux's initial receive window.
@@ -21,18 +22,20 @@ const BATCH: usize = 16;
 
 struct Frame {
     header: Header,
-    request: Option<Request>,
+    request: Option<Message>,
 }
 
 impl Frame {
-    fn payload(&self) -> &[u8] {
+    /// The header, and the ranges of the message if there is one.
+    fn slices(&self) -> impl Iterator<Item = &[u8]> {
+        let ranges = self.request.iter().flat_map(|send| send.ranges(0..send.size.0));
         // SAFETY: a send's memory stays unchanged until it completes, which is after its frame has gone.
-        self.request
-            .map_or(&[], |send| unsafe { std::slice::from_raw_parts(send.data.as_ptr(), send.size.0) })
+        let payload = ranges.filter(|range| !range.is_empty()).map(|range| unsafe { range.as_ref() });
+        std::iter::once(bytemuck::bytes_of(&self.header)).chain(payload)
     }
 
     fn size(&self) -> usize {
-        Header::SIZE + self.payload().len()
+        Header::SIZE + self.request.map_or(0, |send| send.size.0)
     }
 }
 
@@ -51,7 +54,7 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub fn push(&mut self, header: Header, request: Option<Request>) {
+    pub fn push(&mut self, header: Header, request: Option<Message>) {
         self.frames.push_back(Frame { header, request });
     }
 
@@ -70,13 +73,11 @@ impl Outbound {
     /// Writes until the frames or the socket's room run out.
     pub fn write(&mut self, socket: &Socket) -> Result<()> {
         while self.has_frames() {
-            let mut slices = [IoSlice::new(&[]); 2 * BATCH];
+            let mut slices = [IoSlice::new(&[]); 3 * BATCH];
             let (mut used, mut offered) = (0, 0);
-            for frame in self.frames.iter().take(BATCH) {
-                slices[used] = IoSlice::new(bytemuck::bytes_of(&frame.header));
-                slices[used + 1] = IoSlice::new(frame.payload());
-                used += 1 + usize::from(frame.request.is_some());
-                offered += frame.size();
+            for slice in self.frames.iter().take(BATCH).flat_map(Frame::slices) {
+                slices[used] = IoSlice::new(slice);
+                (used, offered) = (used + 1, offered + slice.len());
             }
             let mut slices = &mut slices[..used];
             IoSlice::advance_slices(&mut slices, self.partial);

@@ -5,11 +5,12 @@ use std::io;
 
 use rustix::io::Errno;
 use weftline_hal_core::Rank;
-use weftline_hal_core::net::{Completion, Request};
+use weftline_hal_core::net::Completion;
 
 use super::flow::{Receiving, Sending};
 use super::header::Header;
 use super::inbound::{Inbound, completion};
+use super::message::Message;
 use super::outbound::Outbound;
 use super::socket::Socket;
 
@@ -26,7 +27,7 @@ pub(super) struct Tag {
     /// Whether its receives name their senders; unknown until the first.
     pub is_directed: Option<bool>,
     /// Receives from any rank that wait for a message.
-    pub receives: VecDeque<Request>,
+    pub receives: VecDeque<Message>,
     /// The senders of messages that wait for such a receive.
     pub senders: VecDeque<Rank>,
 }
@@ -54,8 +55,8 @@ impl Peer {
         Self { rank, ..Self::default() }
     }
 
-    pub fn send(&mut self, request: Request) {
-        let tag = request.tag as u16;
+    pub fn send(&mut self, request: Message) {
+        let tag = request.tag;
         self.sending.entry(tag).or_default().waiting.push_back(request);
         self.release(tag);
     }
@@ -76,13 +77,13 @@ impl Peer {
         }
     }
 
-    pub fn receive(&mut self, request: Request, finished: &mut Vec<Completion>) {
-        let tag = request.tag as u16;
+    pub fn receive(&mut self, request: Message, finished: &mut Vec<Completion>) {
+        let tag = request.tag;
         let flow = self.receiving.entry(tag).or_default();
         let is_large = flow.post(request);
         match flow.unstash() {
             Some(matched) => finished.push(completion(self.rank, matched)),
-            None => self.is_report_urgent |= is_large,
+            None => self.is_report_urgent |= !self.inbound.divert(tag, flow) && is_large,
         }
         if !std::mem::replace(&mut flow.is_listed, true) {
             self.unreported.push(tag);

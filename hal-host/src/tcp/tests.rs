@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use weftline_hal_core::net::{Completion, Request};
+use weftline_hal_core::net::{Completion, Loan, Request};
+use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Bytes, Error, ErrorKind, Rank};
 
 use super::flow::WINDOW;
@@ -63,6 +64,15 @@ impl World {
         let request = self.request(tag, vec![0; size]);
         // SAFETY: the buffer outlives the endpoint, and is read only after the request completes.
         unsafe { self.endpoint(at).receive(from.map(Rank), request) }.unwrap();
+        request.token
+    }
+
+    /// Starts a send or a receive at `rank` whose bytes from `split` on are a loan, in the buffer after the token's.
+    fn lend(&mut self, rank: u32, direction: Direction, bytes: &[u8], split: usize) -> u64 {
+        let [request, rest] = [&bytes[..split], &bytes[split..]].map(|part| self.request(0, part.to_vec()));
+        let loan = Loan { data: rest.data, size: rest.size };
+        // SAFETY: the buffers outlive the endpoint, and are read only after the request completes.
+        unsafe { self.endpoint(rank).lend(direction, Rank(1 - rank), request, loan) }.unwrap();
         request.token
     }
 
@@ -150,6 +160,23 @@ fn any_mix_of_sizes_and_timing_arrives_whole_or_cut_to_fit() {
     for (send, receive) in flows.into_iter().flat_map(|(sends, receives)| sends.into_iter().zip(receives)) {
         world.finish(send).unwrap();
         world.expect(receive, &world.buffers[send as usize].clone());
+    }
+}
+
+#[test]
+fn a_message_may_be_split_differently_at_each_end_and_meet_its_receive_at_any_point() {
+    let mut world = World::new(2);
+    world.connect();
+    for (size, room) in [(100, 100), (200_000, 200_000), (200_000, 50_000), (1 << 20, 1 << 20)] {
+        // The message is then not yet read, partly in the stash, or all there.
+        for polls in [0, 1, 9, 40] {
+            let message = pattern(polls, size);
+            let send = world.lend(0, Direction::Send, &message, 32);
+            (0..polls).for_each(|_| world.poll().unwrap());
+            let receive = world.lend(1, Direction::Receive, &vec![0; room], room / 3);
+            assert_eq!([send, receive].map(|token| world.finish(token).unwrap().size), [Bytes(size); 2]);
+            assert!(world.buffers[receive as usize..].concat() == message[..room], "{size} after {polls}");
+        }
     }
 }
 

@@ -76,6 +76,8 @@ struct Numbers {
     multicast: Option<Address>,
     queue_size: Bytes,
     mirror: Option<Address>,
+    #[serde(default)]
+    takes_loans: bool,
     timeout: Duration,
     origin: u64,
     orders_replays: bool,
@@ -89,6 +91,7 @@ impl Cross for RawBinding {
             self.0;
         let (queue_size, mirror) =
             network.as_ref().map_or((Bytes(0), None), |network| (network.queue_size, network.mirror));
+        let takes_loans = network.as_ref().is_some_and(|network| network.takes_loans);
         let (memory, pump) = network.map(|network| (network.memory, network.pump)).unzip();
         let numbers = Json(Numbers {
             arenas,
@@ -96,6 +99,7 @@ impl Cross for RawBinding {
             multicast,
             queue_size,
             mirror,
+            takes_loans,
             timeout,
             origin,
             orders_replays,
@@ -115,9 +119,24 @@ impl Cross for RawBinding {
                 Option::<Arc<dyn Pump>>::import(pump),
             )
         };
-        let Numbers { arenas, me, multicast, queue_size, mirror, timeout, origin, orders_replays } =
-            numbers?.0;
-        let network = memory?.zip(pump?).map(|(memory, pump)| Network { memory, queue_size, mirror, pump });
+        let Numbers {
+            arenas,
+            me,
+            multicast,
+            queue_size,
+            mirror,
+            takes_loans,
+            timeout,
+            origin,
+            orders_replays,
+        } = numbers?.0;
+        let network = memory?.zip(pump?).map(|(memory, pump)| Network {
+            memory,
+            queue_size,
+            mirror,
+            takes_loans,
+            pump,
+        });
         Ok(Self(Binding {
             arenas,
             me: LocalRank(me),
