@@ -24,7 +24,7 @@ pub struct Membership {
     /// Whether this rank, once it has reached the bootstrap root, waits for the others with no deadline.
     pub patient: bool,
     /// The network interface at which other ranks reach this one. By default it is the one that routes to the
-    /// bootstrap root.
+    /// bootstrap root. TCP stripes its traffic over a list of names with commas.
     pub interface: Option<String>,
     pub(crate) rendezvous: Rendezvous,
 }

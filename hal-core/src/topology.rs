@@ -1,27 +1,51 @@
 //! Where ranks are, and what joins them.
 
+use crate::exec::Limits;
 use crate::links::{Link, LinkKind};
-use crate::{Error, LocalRank, Rank, Result};
+use crate::{Bytes, DataType, Error, LocalRank, Operator, Rank, Result};
 
 /// Where one rank's device sits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Site {
     /// The host's number in the job.
     pub host: u32,
     /// The NUMA node nearest to the device, if known.
     pub numa_node: Option<u32>,
-    /// The number, on its host, of the NIC that the rank uses. Ranks with equal numbers share it.
+    /// The number, on its host, of the first NIC that the rank uses. Ranks with equal numbers share their NICs.
     pub nic: u32,
-    /// The NUMA node nearest to that NIC, if known.
+    /// How many NICs the rank stripes its traffic over. It is at least 1.
+    pub nic_count: u32,
+    /// The NUMA node nearest to those NICs, if known.
     pub nic_numa_node: Option<u32>,
 }
 
 impl Site {
     /// A site on `host`, using its first NIC.
     pub fn on_host(host: u32) -> Self {
-        Self { host, ..Self::default() }
+        Self { host, numa_node: None, nic: 0, nic_count: 1, nic_numa_node: None }
     }
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Self::on_host(0)
+    }
+}
+
+/// What a job's plans depend on besides its sites and links. A live job records what it has agreed on. Where a value
+/// is missing, a plan assumes what is typical for the links.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// The name of the network provider.
+    pub provider: Option<String>,
+    /// The most scratch per rank, if the user has set it.
+    pub scratch: Option<Bytes>,
+    /// The least that any rank's executor can do.
+    pub limits: Option<Limits>,
+    /// What multicast loads can reduce.
+    pub multicast_reductions: Option<Vec<(DataType, Operator)>>,
 }
 
 /// Ranks that can all load from and store to each other's memory.
@@ -66,6 +90,7 @@ pub struct Topology {
     domains: Vec<Domain>,
     /// Each rank's domain, by its index, and its local rank there.
     slots: Vec<(usize, LocalRank)>,
+    conditions: Conditions,
 }
 
 impl Topology {
@@ -77,6 +102,9 @@ impl Topology {
         if !(1..=Self::MAX_RANKS).contains(&sites.len()) {
             let message = format!("a topology has 1 to {} ranks, not {}", Self::MAX_RANKS, sites.len());
             return Err(Error::invalid(message));
+        }
+        if let Some(rank) = sites.iter().position(|site| site.nic_count == 0) {
+            return Err(Error::invalid(format!("rank {rank} uses 0 NICs, and the least is 1")));
         }
         domains.sort_by_key(|domain| domain.ranks.first().copied());
         let mut slots = vec![None; sites.len()];
@@ -106,7 +134,18 @@ impl Topology {
                 slot.ok_or_else(|| Error::invalid(format!("rank {rank} is in no link domain")))
             })
             .collect::<Result<_>>()?;
-        Ok(Self { sites, domains, slots })
+        Ok(Self { sites, domains, slots, conditions: Conditions::default() })
+    }
+
+    /// The same sites and links under other conditions.
+    #[must_use]
+    pub fn under(self, conditions: Conditions) -> Self {
+        Self { conditions, ..self }
+    }
+
+    /// What plans depend on besides the sites and links.
+    pub fn conditions(&self) -> &Conditions {
+        &self.conditions
     }
 
     /// The number of ranks.

@@ -21,6 +21,8 @@ pub struct Tile {
     pub handle: Raw<sys::_ze_device_handle_t>,
     /// The listed device that is, or contains, the tile.
     pub parent: Raw<sys::_ze_device_handle_t>,
+    /// The position of `parent` in its driver's list, by which other libraries name it.
+    pub parent_index: usize,
     /// All but the link data.
     pub info: DeviceInfo,
     pub model: u32,
@@ -44,13 +46,13 @@ fn find() -> Result<Vec<Tile>> {
         // SAFETY: `list` passes room for as many handles as the count says.
         let parents =
             list(null_mut(), |count, devices| unsafe { ze!(api, zeDeviceGet(driver, count, devices)) })?;
-        for parent in parents {
+        for (parent_index, parent) in parents.into_iter().enumerate() {
             // SAFETY: `list` passes room for as many handles as the count says.
             let parts = list(null_mut(), |count, parts| unsafe {
                 ze!(api, zeDeviceGetSubDevices(parent, count, parts))
             })?;
             for handle in if parts.is_empty() { vec![parent] } else { parts } {
-                match Tile::describe(api, driver, parent, handle) {
+                match Tile::describe(api, driver, parent, parent_index, handle) {
                     Ok(tile) => tiles.push(tile),
                     Err(error) => {
                         tracing::debug!("leaving out a device: {error}");
@@ -68,6 +70,7 @@ impl Tile {
         api: &'static Api,
         driver: sys::ze_driver_handle_t,
         parent: sys::ze_device_handle_t,
+        parent_index: usize,
         handle: sys::ze_device_handle_t,
     ) -> Result<Self> {
         let mut device = tagged!(ze_device_properties_t: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES);
@@ -122,6 +125,7 @@ impl Tile {
             version,
             handle: Raw(handle),
             parent: Raw(parent),
+            parent_index,
             info,
             model: device.deviceId,
             cores: device.numSlices * device.numSubslicesPerSlice,

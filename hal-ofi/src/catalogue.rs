@@ -118,10 +118,18 @@ impl Entry<'_> {
         unsafe { self.0.nic.as_ref() }
     }
 
-    fn is_up(&self) -> bool {
+    fn link(&self) -> Option<&sys::fi_link_attr> {
         // SAFETY: the pointer is null or belongs to the entry.
-        let link = self.nic().and_then(|nic| unsafe { nic.link_attr.as_ref() });
-        link.is_none_or(|link| link.state != sys::FI_LINK_DOWN)
+        unsafe { self.nic()?.link_attr.as_ref() }
+    }
+
+    fn is_up(&self) -> bool {
+        self.link().is_none_or(|link| link.state != sys::FI_LINK_DOWN)
+    }
+
+    /// The link's bits per second, or 0 if the provider does not say.
+    pub fn speed(&self) -> usize {
+        self.link().map_or(0, |link| link.speed)
     }
 
     /// The provider with the layers above it, such as `verbs;ofi_rxm`.

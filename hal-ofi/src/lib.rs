@@ -11,7 +11,7 @@ mod queue;
 mod sys;
 
 use rustix::fs::Access;
-use weftline_hal_core::net::{Endpoint, EndpointOptions, Provider};
+use weftline_hal_core::net::{Endpoint, EndpointOptions, Nic, Provider};
 use weftline_hal_core::{Absent, Capability, Error, Result};
 use weftline_hal_support::exit;
 
@@ -68,6 +68,15 @@ impl OfiProvider {
         self.uses_rma && provider != "shm"
     }
 
+    /// The name of the libfabric provider that `options` asks for.
+    fn chosen(&self, options: &EndpointOptions) -> Result<String> {
+        let offer = match &options.offer {
+            Some(offer) => offer.clone(),
+            None => self.offers()?.swap_remove(0),
+        };
+        Ok(offer.trim_start_matches("ofi:").into())
+    }
+
     fn open_port(&self, provider: &str, options: &EndpointOptions) -> Result<Port> {
         if matches!(provider, "shm" | "psm3") {
             // Without a writable /dev/shm, both providers would report a lack of memory, or crash.
@@ -95,11 +104,9 @@ impl OfiProvider {
         }
         let present = present()?;
         Err(if present.iter().any(|name| name == provider) {
-            Error::unsupported(format!(
-                "libfabric's {provider} provider cannot use {}",
-                options.local_address
-            ))
-            .with_hint("choose another interface with WEFTLINE_IFACE")
+            let nic = options.nic.clone().unwrap_or_else(|| options.local_address.to_string());
+            Error::unsupported(format!("libfabric's {provider} provider cannot use {nic}"))
+                .with_hint("choose another interface with WEFTLINE_IFACE")
         } else {
             absence(&format!("no usable {provider} provider"), &present)
         })
@@ -142,12 +149,12 @@ impl Provider for OfiProvider {
         Err(Absent::because(format!("libfabric's {provider} provider has no remote reads with FI_HMEM")))
     }
 
+    fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
+        Ok(nic::list(&Catalogue::query(Some(&self.chosen(options)?), Extras::None)?, options))
+    }
+
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {
-        let offer = match &options.offer {
-            Some(offer) => offer.clone(),
-            None => self.offers()?.swap_remove(0),
-        };
-        let mut port = self.open_port(offer.trim_start_matches("ofi:"), options)?;
+        let mut port = self.open_port(&self.chosen(options)?, options)?;
         port.writes &= self.uses_writes;
         // The provider may have brought exit handlers of its own.
         exit::guard();

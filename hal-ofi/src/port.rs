@@ -28,6 +28,7 @@ static LIFECYCLE: Mutex<bool> = Mutex::new(false);
 pub fn interface_of(backend: &str) -> Result<c_int> {
     match backend {
         "cuda" => Ok(sys::FI_HMEM_CUDA),
+        "levelzero" => Ok(sys::FI_HMEM_ZE),
         "host" => Ok(sys::FI_HMEM_SYSTEM),
         _ => Err(Error::unsupported(format!(
             "the libfabric provider cannot register the memory of {backend} devices"

@@ -10,6 +10,7 @@
 //! | Refuse overlapping mappings in a reservation | [`occupancy`] |
 //! | Pass exported memory to another process | [`descriptors`] |
 //! | Pair receives with messages by tag | [`matching`] |
+//! | Share a host's NICs out among its ranks | [`nics`] |
 //! | Prove that both ends of a connection belong to one job | [`auth`] |
 //! | Load a library that installs signal handlers | [`signals`] |
 //! | Poll where there is nothing to sleep on | [`wait`] |
@@ -18,6 +19,7 @@ pub mod auth;
 pub mod descriptors;
 pub mod exit;
 pub mod matching;
+pub mod nics;
 pub mod occupancy;
 pub mod release;
 pub mod signals;

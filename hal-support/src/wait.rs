@@ -20,9 +20,14 @@ impl Backoff {
         self.idle_since = None;
     }
 
+    /// How long the next sleep should last.
+    pub fn pause(&mut self) -> Duration {
+        let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
+        (idle / 16).clamp(Self::SHORTEST, Self::LONGEST)
+    }
+
     /// Sleeps for at most `limit`.
     pub fn sleep(&mut self, limit: Duration) {
-        let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
-        std::thread::sleep((idle / 16).clamp(Self::SHORTEST, Self::LONGEST).min(limit));
+        std::thread::sleep(self.pause().min(limit));
     }
 }

@@ -74,7 +74,8 @@ impl Builder {
         Self { algorithm: Some(algorithm.into()), ..self }
     }
 
-    /// The network interface at which other ranks reach this one (`WEFTLINE_IFACE`).
+    /// The network interface at which other ranks reach this one (`WEFTLINE_IFACE`). TCP stripes its traffic over a
+    /// list such as `"eth0,eth1"`.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
     }

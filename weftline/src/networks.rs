@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftline_hal_core::net::{Endpoint, EndpointOptions, Provider};
+use weftline_hal_core::net::{Endpoint, EndpointOptions, Nic, Provider};
 use weftline_hal_core::{Error, Result};
 use weftline_hal_host::TcpProvider;
 #[cfg(feature = "ofi")]
@@ -41,6 +41,10 @@ impl Provider for Transport {
 
     fn device_memory(&self, offer: &str, backend: &str) -> weftline_hal_core::Capability {
         self.1.device_memory(offer, backend)
+    }
+
+    fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
+        self.1.nics(options)
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

@@ -5,8 +5,9 @@ use weftline::{ErrorKind, Model, Rank};
 
 const SWITCHED: &str = include_str!("topologies/switched-4.txt");
 const TILES: &str = include_str!("topologies/max1550-8.txt");
-// Users keep files of these two forms, so the samples must go on loading unchanged.
+// Users keep files of these forms, so the samples must go on loading unchanged.
 const VERSION_1: &str = include_str!("topologies/version-1.json");
+const OF_A_JOB: &str = include_str!("topologies/version-1-of-a-job.json");
 const MODEL: &str = include_str!("topologies/model-every-figure.json");
 
 fn links(topology: &Topology) -> Vec<Link> {
@@ -22,6 +23,15 @@ fn a_matrix_gives_links_nics_and_numa_nodes() {
     let sites: Vec<_> =
         sites.map(|site| (site.numa_node.unwrap(), site.nic, site.nic_numa_node.unwrap())).collect();
     assert_eq!(sites, [(0, 0, 0), (0, 1, 0), (1, 2, 1), (1, 2, 1)]);
+}
+
+#[test]
+fn a_gpu_stripes_over_its_share_of_the_nearest_nics() {
+    let rows =
+        "GPU0 GPU1 NIC0 NIC1 NIC2 NIC3 NIC4\nGPU0 X PIX PIX PIX SYS PIX PIX\nGPU1 PIX X PIX PIX SYS PIX PIX";
+    let topology = parse(rows).unwrap();
+    let sites = [0, 1].map(|rank| topology.site(Rank(rank)));
+    assert_eq!(sites.map(|site| (site.nic, site.nic_count)), [(0, 2), (3, 2)]);
 }
 
 #[test]
@@ -93,6 +103,9 @@ fn what_cannot_be_read_gets_its_line_and_cause() {
         ),
         (format!("{TILES}{TILES}"), "line 10: a second matrix"),
         (String::new(), "no matrix"),
+        (OF_A_JOB.replace("\"nic_count\": 4", "\"nic_count\": 0"), "rank 0 uses 0 NICs"),
+        (OF_A_JOB.replace("\"workers\": 32", "\"workers\": 0"), "workers must be from 1 to"),
+        (OF_A_JOB.replace("packets", "pockets"), "\"pockets\" is no kind of step"),
         (r#"{"version": 2}"#.to_owned(), "version 2"),
         ("{\"version\": 1,\n\"rank\": []}".to_owned(), "line 2"),
         (
@@ -124,6 +137,15 @@ fn a_saved_file_of_version_1_is_read_and_written_as_it_is() {
     assert_eq!(kinds, [LinkKind::NvLink, LinkKind::Pcie, LinkKind::NvSwitch, LinkKind::Network]);
     assert_eq!((topology.site(Rank(1)).nic, topology.domains()[1].has_multicast()), (1, true));
     assert_eq!(to_json(&topology), VERSION_1);
+}
+
+#[test]
+fn a_jobs_file_keeps_its_provider_its_nics_and_its_limits() {
+    let topology = parse(OF_A_JOB).unwrap();
+    let conditions = topology.conditions();
+    assert_eq!(conditions.provider.as_deref(), Some("ofi:efa"));
+    assert_eq!((conditions.limits.unwrap().workers, topology.site(Rank(1)).nic_count), (32, 4));
+    assert_eq!(parse(&to_json(&topology)).unwrap(), topology);
 }
 
 #[test]

@@ -3,19 +3,38 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use if_addrs::Interface;
+use weftline_hal_core::net::Nic;
 use weftline_hal_core::{Error, Result};
 
-/// The address of the interface called `name`, IPv4 if it has one.
-pub(crate) fn interface_address(name: &str) -> Result<IpAddr> {
-    let interfaces = usable()?;
-    let name = name.trim();
-    let named = interfaces.iter().filter(|interface| interface.name.eq_ignore_ascii_case(name));
-    let best = named.min_by_key(|interface| (interface.name != name, interface.ip().is_ipv6()));
-    best.map(Interface::ip).ok_or_else(|| {
-        let known: Vec<_> = interfaces.iter().map(|each| format!("{} ({})", each.name, each.ip())).collect();
-        Error::invalid(format!("no network interface called {name:?} has a usable address"))
-            .with_hint(format!("set WEFTLINE_IFACE to one of {}", known.join(", ")))
-    })
+/// The address of the first interface in `list`, all of which must exist.
+pub(crate) fn interface_address(list: &str) -> Result<IpAddr> {
+    Ok(named(list, &usable()?)?[0].ip())
+}
+
+/// The interfaces in `list`, as NICs.
+pub(crate) fn interface_nics(list: &str) -> Result<Vec<Nic>> {
+    Ok(named(list, &usable()?)?.into_iter().map(|each| Nic::interface(&each.name, each.ip())).collect())
+}
+
+/// The interfaces in a list of one or more names with commas, each with its IPv4 address if it has one.
+fn named<'a>(list: &str, interfaces: &'a [Interface]) -> Result<Vec<&'a Interface>> {
+    let mut found = Vec::<&Interface>::new();
+    for name in list.split(',').map(str::trim) {
+        let named = interfaces.iter().filter(|interface| interface.name.eq_ignore_ascii_case(name));
+        let best = named.min_by_key(|interface| (interface.name != name, interface.ip().is_ipv6()));
+        let best = best.ok_or_else(|| {
+            let known =
+                Vec::from_iter(interfaces.iter().map(|each| format!("{} ({})", each.name, each.ip())));
+            Error::invalid(format!("no network interface called {name:?} has a usable address")).with_hint(
+                format!("set WEFTLINE_IFACE to one of {}, or several with commas", known.join(", ")),
+            )
+        })?;
+        if found.contains(&best) {
+            return Err(Error::invalid(format!("the network interface {name:?} is listed twice")));
+        }
+        found.push(best);
+    }
+    Ok(found)
 }
 
 /// The address that other hosts most likely reach, or loopback if there is none.

@@ -39,6 +39,7 @@ use weftline_hal_core::{Error, ErrorKind, Rank, Result};
 
 use self::connection::Credentials;
 pub use self::id::UniqueId;
+pub(crate) use self::interface::interface_nics;
 use self::join::{Admission, Joiner};
 use self::message::{Contribution, MAX_RANKS, check_size};
 pub(crate) use self::peer::Peer;

@@ -18,7 +18,7 @@ use super::operation::{Division, Kind, Operation, Reduction};
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
 use crate::geometry::Geometry;
-use crate::planner::{CallShape, Planner, Schedule};
+use crate::planner::{CallShape, Planner, Schedule, Selector};
 use crate::sync::lock;
 
 /// Prepares a communicator's launches. Its lists are reused from one launch to the next, so that a warm call
@@ -114,6 +114,10 @@ impl LaunchBuilder {
 
     pub fn algorithm(&mut self, shape: &CallShape) -> Result<Algorithm> {
         Ok(self.planner.collective(shape)?.algorithm)
+    }
+
+    pub fn selector(&self) -> &Arc<Selector> {
+        self.planner.selector()
     }
 
     /// Points the last launch's work at the buffers of `operation`, if their keys are equal, and says whether it

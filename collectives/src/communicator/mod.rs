@@ -23,6 +23,7 @@ use crate::bootstrap::UniqueId;
 use crate::call::{Caller, LaunchBuilder};
 use crate::config::{Config, Membership};
 use crate::diagnosis;
+use crate::explain::{self, Explanation, Question};
 use crate::geometry::Geometry;
 use crate::health::Health;
 use crate::memory::{MemoryManager, Windows};
@@ -55,7 +56,6 @@ pub struct Communicator {
     session: ManuallyDrop<Arc<dyn Session>>,
     builder: Mutex<LaunchBuilder>,
     own_stream: OnceLock<Box<dyn OwnedStream>>,
-    network: Option<String>,
     forecast: Option<Forecast>,
     parent_ranks: Option<Vec<Rank>>,
     obstacles: Obstacles,
@@ -67,25 +67,14 @@ pub struct Communicator {
 impl Communicator {
     /// Joins a job, and returns once every rank is ready. An error on one rank is an error on all.
     pub fn connect(membership: Membership, config: Config) -> Result<Self> {
-        let Ready {
-            health,
-            memory,
-            survivors,
-            session,
-            topology,
-            geometry,
-            planner,
-            network,
-            forecast,
-            obstacles,
-            multicast,
-        } = setup::connect(&membership, &config)?;
+        let Ready { health, memory, survivors, session, topology, geometry, planner, forecast, obstacles, multicast } =
+            setup::connect(&membership, &config)?;
         *lock(&health.session) = Some(session.clone());
         tracing::debug!(
             rank = membership.rank.0,
             size = topology.size(),
             domains = topology.domains().len(),
-            network,
+            network = topology.conditions().provider,
             "connected"
         );
         Ok(Self {
@@ -101,7 +90,6 @@ impl Communicator {
             session: ManuallyDrop::new(session),
             builder: Mutex::new(LaunchBuilder::new(planner)),
             own_stream: OnceLock::new(),
-            network,
             forecast,
             parent_ranks: None,
             obstacles,
@@ -139,7 +127,7 @@ impl Communicator {
 
     /// The name of the network provider, or `None` if every pair of ranks has a link.
     pub fn network(&self) -> Option<&str> {
-        self.network.as_deref()
+        self.topology.conditions().provider.as_deref()
     }
 
     /// Whether this rank reaches the memory of `peer`'s device. If not, their traffic goes through host memory or
@@ -174,6 +162,13 @@ impl Communicator {
             calls: 1,
             width,
         })
+    }
+
+    /// How this communicator plans a call that is issued alone. The communicator's own algorithm, reproducible mode
+    /// and model apply, and not those of the question.
+    pub fn explain(&self, question: &Question) -> Result<Explanation> {
+        let selector = self.take_turn()?.selector().clone();
+        explain::answer(&selector, question)
     }
 
     /// The communicator's failure, if it has had one. This waits for no call. Before it first returns a failure, it

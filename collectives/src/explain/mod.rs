@@ -117,15 +117,24 @@ impl Estimate {
 
 /// Plans a call for every rank of `topology`, and checks the plans.
 ///
-/// The answer assumes the default scratch, and executors that are typical for the topology's links.
+/// The answer is for the topology's [conditions](Topology::conditions). Where those are missing, it assumes the default
+/// scratch, a fast network, and executors that are typical for the topology's links.
 pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> {
+    let conditions = topology.conditions();
+    let limits = limits_on(topology, conditions.limits.unwrap_or_else(|| typical_limits(topology)));
+    let geometry = Geometry::new(topology, &limits, conditions.scratch)?;
+    let multicast_reductions =
+        conditions.multicast_reductions.clone().unwrap_or_else(typical_multicast_reductions);
+    let policy = Policy { multicast_reductions, ..question.policy.clone() };
+    answer(&Arc::new(Selector::new(Arc::new(topology.clone()), geometry, limits, policy)), question)
+}
+
+/// What `selector` does with the call in `question`, under its own policy.
+pub(crate) fn answer(selector: &Arc<Selector>, question: &Question) -> Result<Explanation> {
+    let topology = &selector.facts.topology;
     let shape = shape(topology, question)?;
-    let limits = limits_on(topology, typical_limits(topology));
-    let geometry = Geometry::new(topology, &limits, None)?;
-    let policy = Policy { multicast_reductions: typical_multicast_reductions(), ..question.policy.clone() };
-    let selector = Arc::new(Selector::new(Arc::new(topology.clone()), geometry, limits, policy));
     if shape.collective == Collective::SendRecv {
-        return explain_pair(&selector, &shape);
+        return explain_pair(selector, &shape);
     }
 
     let estimate = |algorithm| {
@@ -135,7 +144,7 @@ pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> 
     let choice = selector.choose(&shape)?;
     let algorithm = choice.algorithm;
     let others = Algorithm::ALL.iter().copied().filter(|&other| other != algorithm);
-    let schedules = proof::schedules(&selector, &shape)?;
+    let schedules = proof::schedules(selector, &shape)?;
     Ok(Explanation {
         algorithm,
         estimate: Estimate::new(
@@ -144,9 +153,7 @@ pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> 
             selector.prefers(algorithm),
         ),
         alternatives: others.map(|other| (other, estimate(other))).collect(),
-        verdict: schedules
-            .as_ref()
-            .map_or(Verdict::TooLarge, |all| proof::collective(&selector, &shape, all)),
+        verdict: schedules.as_ref().map_or(Verdict::TooLarge, |all| proof::collective(selector, &shape, all)),
         flows: traffic::flows(topology, shape.data_type, topology.ranks().zip(schedules.iter().flatten())),
     })
 }

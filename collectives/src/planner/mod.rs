@@ -86,6 +86,7 @@ pub(crate) struct Selector {
 impl Selector {
     pub fn new(topology: Arc<Topology>, geometry: Geometry, limits: Limits, policy: Policy) -> Self {
         let Policy { forced, reproducible, model, multicast_reductions } = policy;
+        let model = model.over(topology.conditions().provider.as_deref());
         let facts = TopologyFacts::new(topology, model, geometry.channels);
         Self { facts, geometry, limits, forced, reproducible, multicast_reductions }
     }
@@ -122,6 +123,10 @@ impl Planner {
     pub fn sharing(selector: Arc<Selector>, rank: Rank) -> Self {
         let writer = ScheduleWriter::new(selector, rank);
         Self { writer, collectives: Cache::new(SCHEDULES), transfers: Cache::new(SCHEDULES) }
+    }
+
+    pub fn selector(&self) -> &Arc<Selector> {
+        &self.writer.selector
     }
 
     #[inline]

@@ -27,7 +27,7 @@ enum PlanKey {
 }
 
 pub(super) struct ScheduleWriter {
-    selector: Arc<Selector>,
+    pub selector: Arc<Selector>,
     me: Rank,
     plans: Cache<PlanKey, Arc<Plan>>,
 }

@@ -14,7 +14,7 @@ use crate::config::Features;
 
 /// The links that each rank believes it has.
 pub(super) struct Reach {
-    sites: Vec<Site>,
+    pub sites: Vec<Site>,
     links: Vec<HashMap<Rank, Link>>,
     /// For each rank that can use shared host memory, the first rank of its backend.
     by_host_memory: Vec<Option<usize>>,

@@ -9,14 +9,16 @@ mod multicast_trial;
 mod network;
 mod network_trial;
 mod on_device;
+mod rails;
 mod settings;
+mod striped;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use weftline_hal_core::exec::{Binding, Session};
 use weftline_hal_core::memory::MulticastBinding;
-use weftline_hal_core::topology::Topology;
+use weftline_hal_core::topology::{Conditions, Topology};
 use weftline_hal_core::{Capability, Device, Error, Rank, Result};
 
 use self::arena::Arena;
@@ -42,6 +44,8 @@ struct Setup {
     bootstrap: Arc<Bootstrap>,
     health: Arc<Health>,
     imports: Arc<Imports>,
+    /// The network interfaces that the user has named.
+    interface: Option<String>,
 }
 
 /// A rank that is ready for calls.
@@ -53,10 +57,7 @@ pub(crate) struct Ready {
     pub topology: Arc<Topology>,
     pub geometry: Geometry,
     pub planner: Planner,
-    /// The name of the network provider, if one is open.
-    pub network: Option<String>,
     pub forecast: Option<Forecast>,
-
     pub obstacles: Obstacles,
     /// Whether the ranks use multicast, and if not why.
     pub multicast: Capability,
@@ -102,7 +103,8 @@ pub(crate) fn connect(membership: &Membership, config: &Config) -> Result<Ready>
     config.validate().map_err(|error| decline(membership, error))?;
     let bootstrap = Arc::new(join(membership, membership.timeout, membership.patient)?);
     let (health, device) = (Arc::new(Health::new(bootstrap.clone(), config)?), config.device.clone());
-    let setup = Setup { rank: membership.rank, device, bootstrap, health, imports: Arc::default() };
+    let (rank, interface) = (membership.rank, membership.interface.clone());
+    let setup = Setup { rank, device, bootstrap, health, imports: Arc::default(), interface };
     let dispatcher = Arc::new(Dispatcher {
         health: setup.health.clone(),
         windows: Arc::new(Windows::new(setup.health.clone(), setup.device.clone())),
@@ -119,7 +121,7 @@ pub(crate) fn connect(membership: &Membership, config: &Config) -> Result<Ready>
 fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> Result<Ready> {
     let agreed = settings::agree(setup, config)?;
     let mut reach = domains::Reach::discover(setup, &agreed)?;
-    let (topology, mut geometry, arena) = loop {
+    let (topology, geometry, arena) = loop {
         let topology = reach.topology(false)?;
         let geometry = Geometry::new(&topology, &limits_on(&topology, agreed.limits), config.scratch)?;
         let size = multicast::arena_size(setup, config, &agreed, &topology, geometry.arena_size());
@@ -133,22 +135,28 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
             Ok(bound) => (Ok(()), bound.binding, bound.reduces),
             Err(reason) => (Err(reason), None, Vec::new()),
         };
-    let topology = Arc::new(reach.topology(has_multicast.is_ok())?);
-    setup.health.set_topology(topology.clone());
+    setup.health.set_topology(Arc::new(topology.clone()));
 
-    let (network, proxy) = match topology.domains().len() {
-        1 => (None, None),
+    let mut conditions = Conditions::default();
+    conditions.scratch = config.scratch;
+    conditions.limits = Some(agreed.limits);
+    conditions.multicast_reductions = has_multicast.is_ok().then(|| multicast_reductions.clone());
+    let proxy = match topology.domains().len() {
+        1 => None,
         _ => {
-            let (name, net) = network::open(setup, config, agreed.disabled, &mut geometry)?;
+            let opened = network::open(setup, config, agreed.disabled, &geometry)?;
+            opened.rails.enter(&mut reach.sites);
+            conditions.provider = Some(opened.name);
             let context = ProxyContext {
                 device: setup.device.clone(),
                 health: setup.health.clone(),
                 calls: dispatcher.calls.clone(),
                 targets: dispatcher.windows.targets.clone(),
             };
-            (Some(name), Some(Proxy::start(context, net, &geometry)?))
+            Some(Proxy::start(context, opened.net, &geometry)?)
         }
     };
+    let topology = Arc::new(reach.topology(has_multicast.is_ok())?.under(conditions));
     let (views, staging, multicast_address) = (
         arena.views.clone(),
         proxy.as_ref().map(Proxy::network),
@@ -181,7 +189,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let policy = Policy {
         forced: config.algorithm,
         reproducible: config.reproducible,
-        model: config.model.over(network.as_deref()),
+        model: config.model.clone(),
         multicast_reductions,
     };
     let planner =
@@ -192,17 +200,5 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let memory =
         MemoryManager::new(health.clone(), windows, imports, device, topology.clone(), agreed.disabled);
     let (obstacles, multicast) = (reach.obstacles, has_multicast);
-    Ok(Ready {
-        health,
-        memory,
-        survivors,
-        session,
-        topology,
-        geometry,
-        planner,
-        network,
-        forecast,
-        obstacles,
-        multicast,
-    })
+    Ok(Ready { health, memory, survivors, session, topology, geometry, planner, forecast, obstacles, multicast })
 }

@@ -1,22 +1,33 @@
-//! Chooses a network provider: all ranks open one, try it, and move on to the next together if any rank fails.
+//! Chooses a network provider: all ranks open one on their NICs, try it, and fall back together if any rank fails.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::memory::{Mapping, Staging};
-use weftline_hal_core::net::{DeviceMemory, EndpointOptions, Provider};
+use weftline_hal_core::net::{DeviceMemory, Endpoint, EndpointOptions, Nic, Provider};
 use weftline_hal_core::{Bytes, Error, Rank, Result};
+use weftline_hal_support::nics::MOST_RAILS;
 
-use super::Setup;
-use super::network_trial;
 use super::on_device::OnDevice;
+use super::rails::Rails;
+use super::striped::{self, Rail, Striped};
+use super::{Setup, network_trial};
+use crate::bootstrap::interface_nics;
 use crate::config::{Config, Features};
 use crate::geometry::Geometry;
 use crate::numa;
 use crate::proxy::{Proxy, RegisteredEndpoint};
 
 /// With shorter queues, few chunks would be long enough for a mirror.
-const LEAST_MIRRORED_QUEUE: Bytes = Bytes::kib(512);
+const LEAST_MIRRORED_QUEUE: Bytes = Bytes::kib(256);
+
+/// A transport that works on every rank.
+pub(super) struct Opened {
+    pub name: String,
+    pub net: RegisteredEndpoint,
+    pub rails: Rails,
+}
 
 /// A transport that a rank would try, or a provider that can offer it none.
 #[derive(Serialize, Deserialize)]
@@ -25,14 +36,8 @@ struct Offer {
     obstacle: Option<Error>,
 }
 
-/// The name of the transport that works on every rank, and an endpoint on it. If the queues get a mirror in device
-/// memory, their size in `geometry` is halved to make room for it.
-pub(super) fn open(
-    setup: &Setup,
-    config: &Config,
-    disabled: Features,
-    geometry: &mut Geometry,
-) -> Result<(String, RegisteredEndpoint)> {
+/// Opens the first transport that works on every rank.
+pub(super) fn open(setup: &Setup, config: &Config, disabled: Features, geometry: &Geometry) -> Result<Opened> {
     let (providers, ours): (Vec<_>, Vec<_>) = (config.providers.iter())
         .flat_map(|provider| offers(&**provider).into_iter().map(move |offer| (provider, offer)))
         .unzip();
@@ -48,15 +53,12 @@ pub(super) fn open(
         let outcome = match positions.collect::<Result<Vec<_>>>() {
             Ok(positions) => {
                 let provider = &**providers[positions[setup.rank.index()]];
-                match attempt_mirrored(setup, provider, name, disabled, geometry)? {
-                    Some(net) => Ok(net),
-                    None => attempt(setup, provider, name, geometry, false)?,
-                }
+                Transport { setup, provider, name, disabled, geometry }.open()?
             }
             Err(error) => Err(error),
         };
         match outcome {
-            Ok(net) => return Ok((name.clone(), net)),
+            Ok(opened) => return Ok(opened),
             Err(error) => failure = Some(error),
         }
     }
@@ -84,104 +86,166 @@ fn find(offers: &[Offer], name: &str, rank: Rank) -> Result<usize> {
     })
 }
 
-/// An endpoint that reaches device memory, if every rank can have one.
-fn attempt_mirrored(
-    setup: &Setup,
-    provider: &dyn Provider,
-    name: &str,
+/// One offer of a provider, which all ranks try together. An outer error ends set-up. An inner one is the same on all
+/// ranks, and says why an attempt failed.
+struct Transport<'a> {
+    setup: &'a Setup,
+    provider: &'a dyn Provider,
+    name: &'a str,
     disabled: Features,
-    geometry: &mut Geometry,
-) -> Result<Option<RegisteredEndpoint>> {
-    let mut halved = *geometry;
-    halved.queue_size = Bytes((geometry.queue_size.0 / 2) & !4095);
-    if disabled.contains(Features::RDMA) || halved.queue_size < LEAST_MIRRORED_QUEUE {
-        return Ok(None);
-    }
-    let offered =
-        setup.device.memory().rdma().and_then(|_| provider.device_memory(name, &setup.device.info().backend));
-    if let Err(reason) =
-        setup.bootstrap.vote("looking for a way from the NIC to the device", offered.map_err(Error::from))?
-    {
-        tracing::debug!("network traffic passes through host memory: {reason}");
-        return Ok(None);
-    }
-    let net = attempt(setup, provider, name, &halved, true)?;
-    match &net {
-        Ok(_) => *geometry = halved,
-        Err(error) if setup.rank.0 == 0 => {
-            tracing::warn!("{name} cannot use device memory, so traffic passes through host memory: {error}");
+    geometry: &'a Geometry,
+}
+
+impl Transport<'_> {
+    /// Tries all the NICs that the ranks have near them, and then one for each rank.
+    fn open(&self) -> Result<Result<Opened>> {
+        let (Self { setup, name, .. }, bootstrap) = (self, &self.setup.bootstrap);
+        let (peers, me) = (bootstrap.peers(), setup.rank.index());
+        let mut options =
+            EndpointOptions::new(setup.rank, peers.len(), bootstrap.secret(), bootstrap.local_address());
+        options.offer = Some((*name).into());
+        options.interfaces = setup.interface.as_deref().map(interface_nics).transpose()?.unwrap_or_default();
+        options.pci_address = setup.device.info().pci_address.clone();
+        options.local_rank = peers[..me].iter().filter(|peer| peer.host == peers[me].host).count();
+        // A rank that gives up must still be in time for the vote.
+        options.timeout = bootstrap.timeout() / 2;
+
+        let ours =
+            match bootstrap.vote(&format!("opening the {name} provider"), self.provider.nics(&options))? {
+                Ok(ours) => ours,
+                Err(error) => return Ok(Err(error)),
+            };
+        let nearest = bootstrap.agree("listing NICs", Ok(ours))?;
+        let rails = Rails::new(peers, &nearest, MOST_RAILS);
+        let count = rails.count();
+        match self.on_rails(rails, &options)? {
+            Err(error) if count > 1 => {
+                if me == 0 {
+                    tracing::warn!("{name} cannot stripe over {count} NICs, so each rank uses one: {error}");
+                }
+                self.on_rails(Rails::new(peers, &nearest, 1), &options)
+            }
+            outcome => Ok(outcome),
         }
-        Err(_) => {}
     }
-    Ok(net.ok())
-}
 
-/// An endpoint that has passed its trial on every rank, or one reason, the same on all ranks, why there is none.
-fn attempt(
-    setup: &Setup,
-    provider: &dyn Provider,
-    name: &str,
-    geometry: &Geometry,
-    is_mirrored: bool,
-) -> Result<Result<RegisteredEndpoint>> {
-    let (bootstrap, size) = (&setup.bootstrap, Proxy::staging_size(geometry));
-    let (peers, me) = (bootstrap.peers(), setup.rank.index());
-    let mut options =
-        EndpointOptions::new(setup.rank, peers.len(), bootstrap.secret(), bootstrap.local_address());
-    options.offer = Some(name.into());
-    options.pci_address = setup.device.info().pci_address.clone();
-    options.local_rank = peers[..me].iter().filter(|peer| peer.host == peers[me].host).count();
-    // A rank that gives up must still be in time for the vote.
-    options.timeout = setup.bootstrap.timeout() / 2;
-
-    let mut net = match setup.bootstrap.vote(
-        &format!("opening the {name} provider"),
-        open_endpoint(setup, provider, options, size, is_mirrored),
-    )? {
-        Ok(net) => net,
-        Err(error) => return Ok(Err(error)),
-    };
-    let addresses = setup.bootstrap.agree("exchanging network addresses", Ok(net.endpoint.address()))?;
-    // No rank sends before all can tell who is sending.
-    if let Err(error) = setup
-        .bootstrap
-        .vote(&format!("connecting the {name} provider"), net.endpoint.set_peers(&addresses))?
-    {
-        return Ok(Err(error));
+    /// Tries device memory if every rank may have it, and then host memory.
+    fn on_rails(&self, rails: Rails, options: &EndpointOptions) -> Result<Result<Opened>> {
+        let (name, nics) = (self.name.to_owned(), rails.of(self.setup.rank));
+        if self.may_mirror()? {
+            match self.attempt(options, nics, true)? {
+                Ok(net) => return Ok(Ok(Opened { name, net, rails })),
+                Err(error) if self.setup.rank.0 == 0 => {
+                    tracing::warn!(
+                        "{name} cannot use device memory, so traffic passes through host memory: {error}"
+                    );
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(self.attempt(options, nics, false)?.map(|net| Opened { name, net, rails }))
     }
-    Ok(network_trial::run(setup, &mut net, size, name)?.map(|()| net))
-}
 
-/// Opens an endpoint and registers fresh memory with it. A provider that failed may still hold the memory of an
-/// earlier attempt.
-fn open_endpoint(
-    setup: &Setup,
-    provider: &dyn Provider,
-    mut options: EndpointOptions,
-    size: Bytes,
-    is_mirrored: bool,
-) -> Result<RegisteredEndpoint> {
-    let memory = setup.device.memory();
-    let staging: Arc<dyn Staging> =
-        numa::run_on(setup.device.info().numa_node, || memory.staging(size))?.into();
-    let mirror: Option<Arc<dyn Mapping>> =
-        is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
-    let endpoint = if let Some(mirror) = &mirror {
-        let (backend, ordinal) = (&setup.device.info().backend, memory.rdma()?.ordinal());
-        options.device_memory = Some(DeviceMemory::new(backend, ordinal, mirror.address(), size));
-        Box::new(OnDevice::open(&setup.device, provider, &options)?)
-    } else {
-        provider.open(&options)?
-    };
-    let mut net = RegisteredEndpoint { endpoint, staging, mirror };
-    // SAFETY: each owner is the memory itself, which `net` drops after the endpoint.
-    unsafe {
-        net.endpoint.register(net.staging.host(), size, Arc::new(net.staging.clone()))?;
-        if let Some(mirror) = &net.mirror
-            && let Some(data) = std::ptr::NonNull::new(mirror.address().pointer())
+    /// Whether a mirror of the queues in device memory is of use, and every rank's NICs may reach it.
+    fn may_mirror(&self) -> Result<bool> {
+        if self.disabled.contains(Features::RDMA) || self.geometry.queue_size < LEAST_MIRRORED_QUEUE {
+            return Ok(false);
+        }
+        let device = &self.setup.device;
+        let offered = device
+            .memory()
+            .rdma()
+            .and_then(|_| self.provider.device_memory(self.name, &device.info().backend));
+        let verdict = self
+            .setup
+            .bootstrap
+            .vote("looking for a way from the NIC to the device", offered.map_err(Error::from))?;
+        let verdict = verdict
+            .inspect_err(|reason| tracing::debug!("network traffic passes through host memory: {reason}"));
+        Ok(verdict.is_ok())
+    }
+
+    /// An endpoint on `nics`, each of which has passed its trial on every rank.
+    fn attempt(
+        &self,
+        options: &EndpointOptions,
+        nics: &[Option<Nic>],
+        is_mirrored: bool,
+    ) -> Result<Result<RegisteredEndpoint>> {
+        let (bootstrap, name, size) = (&self.setup.bootstrap, self.name, Proxy::staging_size(self.geometry));
+        let opened = self.open_rails(options.clone(), nics, size, is_mirrored);
+        let mut untried = match bootstrap.vote(&format!("opening the {name} provider"), opened)? {
+            Ok(untried) => untried,
+            Err(error) => return Ok(Err(error)),
+        };
+        let Untried { striped, staging, mirror } = &mut untried;
+        let addresses = bootstrap.agree("exchanging network addresses", Ok(striped.address()))?;
+        // No rank sends before all can tell who is sending.
+        if let Err(error) =
+            bootstrap.vote(&format!("connecting the {name} provider"), striped.set_peers(&addresses))?
         {
-            net.endpoint.register(data, size, Arc::new(mirror.clone()))?;
+            return Ok(Err(error));
         }
+        for rail in &mut striped.rails {
+            if let Err(error) =
+                network_trial::run(self.setup, rail, &**staging, mirror.as_deref(), size, name)?
+            {
+                return Ok(Err(error));
+            }
+        }
+        let Untried { striped, staging, mirror } = untried;
+        Ok(Ok(RegisteredEndpoint { endpoint: striped.into_endpoint(), staging, mirror }))
     }
-    Ok(net)
+
+    /// Opens an endpoint on each NIC, and registers fresh memory with them. A provider that failed may still hold the
+    /// memory of an earlier attempt.
+    fn open_rails(
+        &self,
+        mut options: EndpointOptions,
+        nics: &[Option<Nic>],
+        size: Bytes,
+        is_mirrored: bool,
+    ) -> Result<Untried> {
+        let (device, memory) = (&self.setup.device, self.setup.device.memory());
+        let staging: Arc<dyn Staging> = numa::run_on(device.info().numa_node, || memory.staging(size))?.into();
+        let mirror: Option<Arc<dyn Mapping>> =
+            is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
+        if let Some(mirror) = &mirror {
+            let (backend, ordinal) = (&device.info().backend, memory.rdma()?.ordinal());
+            options.device_memory = Some(DeviceMemory::new(backend, ordinal, mirror.address(), size));
+        }
+        let open = |nic: &Option<Nic>| {
+            let mut options = options.clone();
+            options.nic = nic.as_ref().map(|nic| nic.name.clone());
+            options.local_address = nic.as_ref().and_then(|nic| nic.address).unwrap_or(options.local_address);
+            let endpoint = match is_mirrored {
+                true => {
+                    OnDevice::open(device, self.provider, &options).map(|endpoint| Box::new(endpoint) as _)
+                }
+                false => self.provider.open(&options),
+            };
+            let label = options.nic.filter(|_| nics.len() > 1);
+            Ok(Rail::new(endpoint.map_err(|error| striped::blame(label.as_deref(), error))?, label))
+        };
+        let striped = Striped::new(self.setup.rank, nics.iter().map(open).collect::<Result<_>>()?);
+        let mut untried = Untried { striped, staging, mirror };
+        let Untried { striped, staging, mirror } = &mut untried;
+        // SAFETY: each owner is the memory itself, which `untried` drops after the endpoints.
+        unsafe {
+            striped.register(staging.host(), size, Arc::new(staging.clone()))?;
+            if let Some(mirror) = mirror
+                && let Some(data) = NonNull::new(mirror.address().pointer())
+            {
+                striped.register(data, size, Arc::new(mirror.clone()))?;
+            }
+        }
+        Ok(untried)
+    }
+}
+
+/// A rank's endpoints before their trial, and the memory that is registered with them and must be dropped after them.
+struct Untried {
+    striped: Striped,
+    staging: Arc<dyn Staging>,
+    mirror: Option<Arc<dyn Mapping>>,
 }

@@ -4,12 +4,14 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use weftline_hal_core::memory::{Mapping, Staging};
 use weftline_hal_core::net::{DeviceMemory, Endpoint, Request};
 use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
 
 use super::Setup;
+use super::striped::Rail;
 use crate::geometry::TRIAL_TAG;
-use crate::proxy::{Proxy, RegisteredEndpoint};
+use crate::proxy::Proxy;
 
 /// A provider that cannot carry the trial messages in this time is passed over.
 const TRIAL_TIME: Duration = Duration::from_secs(20);
@@ -18,18 +20,20 @@ const TRIAL_SIZES: [usize; 2] = [DeviceMemory::LEAST_MESSAGE.0, 96 << 10];
 const TRIAL_TOTAL: usize = TRIAL_SIZES[0] + TRIAL_SIZES[1];
 const _: () = assert!(2 * TRIAL_TOTAL <= Proxy::SPARE.0);
 
-/// The verdict of all ranks on an endpoint whose registered memory has `size`.
+/// The verdict of all ranks on a rail, with which `staging` and `mirror` are registered. Both have `size`.
 pub(super) fn run(
     setup: &Setup,
-    net: &mut RegisteredEndpoint,
+    rail: &mut Rail,
+    staging: &dyn Staging,
+    mirror: Option<&dyn Mapping>,
     size: Bytes,
     name: &str,
 ) -> Result<Result<()>> {
     let (spare, memory) = (Bytes(size.0 - Proxy::SPARE.0), setup.device.memory());
-    let (endpoint, in_host) = (&mut *net.endpoint, Address::of(net.staging.host().as_ptr()) + spare);
+    let in_host = Address::of(staging.host().as_ptr()) + spare;
     // SAFETY: the spare room is the end of the staging, and of the mirror. `pass` calls these while no
     // request is using it.
-    let outcome = unsafe {
+    let outcome = rail.call(|endpoint| unsafe {
         let write = |data: &[u8]| {
             in_host.pointer::<u8>().copy_from_nonoverlapping(data.as_ptr(), data.len());
             Ok(())
@@ -39,14 +43,14 @@ pub(super) fn run(
             Ok(())
         };
         pass(setup, endpoint, in_host, write, read).and_then(|()| {
-            let Some(room) = net.mirror.as_ref().map(|mirror| mirror.address() + spare) else {
+            let Some(room) = mirror.map(|mirror| mirror.address() + spare) else {
                 return Ok(());
             };
             let read = |data: &mut [u8]| memory.rdma()?.flush().and_then(|()| memory.read(room, data));
             pass(setup, endpoint, room, |data| memory.write(room, data), read)
         })
-    };
-    vote_while_polling(setup, endpoint, name, outcome)
+    });
+    vote_while_polling(setup, &mut *rail.endpoint, name, outcome)
 }
 
 /// Votes on the trial. A provider with no thread of its own may still owe a neighbour the end of a trial message,

@@ -127,7 +127,8 @@ impl TopologyFacts {
     /// The bandwidth from `rank` to the network, with nothing else running.
     fn rank_nic_gbs(&self, rank: Rank) -> f64 {
         let site = self.topology.site(rank);
-        self.model.network.bandwidth_gbs * self.numa_share(site.numa_node, site.nic_numa_node)
+        let whole = self.model.network.bandwidth_gbs * f64::from(site.nic_count);
+        whole * self.numa_share(site.numa_node, site.nic_numa_node)
     }
 
     /// A number below the number of ranks, equal for ranks that share a NIC.

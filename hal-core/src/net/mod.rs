@@ -24,8 +24,39 @@ pub trait Provider: Send + Sync {
         Err(Absent::because(format!("{offer} cannot reach the memory of {backend} devices")))
     }
 
+    /// The NICs that are nearest to this rank's device, in the same order for all ranks of a host that have the same
+    /// ones. The ranks share them out, and each opens an endpoint for every [NIC](EndpointOptions::nic) that it gets.
+    /// If the list is empty, a rank opens one endpoint, and a host's ranks are taken to share one NIC.
+    fn nics(&self, _options: &EndpointOptions) -> Result<Vec<Nic>> {
+        Ok(Vec::new())
+    }
+
     /// Opens this rank's endpoint. All ranks open theirs at the same time, and any rank may fail.
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>>;
+}
+
+/// A network card, or an interface of the kernel's.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Nic {
+    /// A name that no other NIC of the host has.
+    pub name: String,
+    /// The NUMA node nearest to the NIC, if known.
+    pub numa_node: Option<u32>,
+    /// The address of an interface, which becomes its endpoint's [local address](EndpointOptions::local_address).
+    pub address: Option<IpAddr>,
+}
+
+impl Nic {
+    /// A card with this name.
+    pub fn new(name: impl Into<String>, numa_node: Option<u32>) -> Self {
+        Self { name: name.into(), numa_node, address: None }
+    }
+
+    /// An interface with this name and address.
+    pub fn interface(name: impl Into<String>, address: IpAddr) -> Self {
+        Self { address: Some(address), ..Self::new(name, None) }
+    }
 }
 
 /// What an endpoint needs to know about its job.
@@ -40,6 +71,11 @@ pub struct EndpointOptions {
     pub secret: [u8; 32],
     /// The local address that routes to the other ranks.
     pub local_address: IpAddr,
+    /// The interfaces that the user has named. They are the [NICs](Provider::nics) of a provider that runs on sockets.
+    #[serde(default)]
+    pub interfaces: Vec<Nic>,
+    /// The name of the one of the provider's [NICs](Provider::nics) to open. By default the provider chooses.
+    pub nic: Option<String>,
     /// The one of the provider's [offers](Provider::offers) to open. By default it is the first.
     pub offer: Option<String>,
     /// The PCI address of this rank's device, near which the NIC should be.
@@ -93,6 +129,8 @@ impl EndpointOptions {
             size,
             secret,
             local_address,
+            interfaces: Vec::new(),
+            nic: None,
             offer: None,
             pci_address: None,
             local_rank: 0,

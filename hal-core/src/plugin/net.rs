@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::object::{Proxied, Proxy, Remote, interface, or, proxied};
 use super::value::{Cross, Json};
 use crate::exec::Keep;
-use crate::net::{Completion, Endpoint, EndpointOptions, Loan, Provider, Request};
+use crate::net::{Completion, Endpoint, EndpointOptions, Loan, Nic, Provider, Request};
 use crate::plan::Direction;
 use crate::{Address, Bytes, Capability, Error, Rank, Result};
 
@@ -17,6 +17,7 @@ interface! {
         ref fn offers() -> Json<Vec<String>> { this.offers().map(Json) }
         ref fn device_memory(offer: Json<String>, backend: Json<String>) -> () { Ok(this.device_memory(&offer.0, &backend.0)?) }
         ref fn open(options: Json<EndpointOptions>) -> Box<dyn Endpoint> { this.open(&options.0) }
+        ref fn nics(options: Json<EndpointOptions>) -> Json<Vec<Nic>> { this.nics(&options.0).map(Json) }
     }
 }
 
@@ -40,6 +41,11 @@ impl Provider for RemoteProvider {
 
     fn device_memory(&self, offer: &str, backend: &str) -> Capability {
         Ok(self.0.device_memory(Json(offer.into()), Json(backend.into()))?)
+    }
+
+    // A plug-in that cannot list its NICs chooses one itself, and reports any trouble when it opens the endpoint.
+    fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
+        Ok(self.0.nics(Json(options.clone())).map_or(Vec::new(), |nics| nics.0))
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

@@ -19,7 +19,7 @@ mod socket;
 mod tests;
 
 use weftline_hal_core::Result;
-use weftline_hal_core::net::{Endpoint, EndpointOptions, Provider};
+use weftline_hal_core::net::{Endpoint, EndpointOptions, Nic, Provider};
 
 /// Tagged messages over TCP, on IPv4 or IPv6.
 ///
@@ -31,6 +31,10 @@ pub struct TcpProvider;
 impl Provider for TcpProvider {
     fn name(&self) -> &str {
         "tcp"
+    }
+
+    fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
+        Ok(options.interfaces.clone())
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

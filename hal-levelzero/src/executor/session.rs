@@ -42,12 +42,16 @@ impl ZeSession {
     /// As for [`Executor::attach`](weftline_hal_core::exec::Executor::attach).
     pub unsafe fn new(gpu: &Arc<Gpu>, binding: Binding) -> Result<Self> {
         let (clock, proxy) = (Clock::of(&gpu.context)?, CopyProxy::new(gpu, &binding)?);
-        let (place, address) =
-            (binding.arenas[binding.me.index()] + Bytes(offset_of!(Prefix, clock)), clock.address().0);
-        // SAFETY: the arena's prefix is the backend's, and no launch is using it.
-        unsafe {
-            gpu.streams.copy_now(place, Address::of(&raw const address), Bytes(size_of_val(&address)))
-        }?;
+        let mirror = binding.network.as_ref().and_then(|network| network.mirror).unwrap_or_default();
+        for (offset, address) in
+            [(offset_of!(Prefix, clock), clock.address().0), (offset_of!(Prefix, mirror), mirror.0)]
+        {
+            let place = binding.arenas[binding.me.index()] + Bytes(offset);
+            // SAFETY: the arena's prefix is the backend's, and no launch is using it.
+            unsafe {
+                gpu.streams.copy_now(place, Address::of(&raw const address), Bytes(size_of_val(&address)))
+            }?;
+        }
         let state = State {
             kernel: Kernel::new(gpu, proxy.as_ref().map(CopyProxy::queue))?,
             copier: gpu.streams.copy_list()?,

@@ -5,6 +5,7 @@ mod ipc;
 mod physical;
 mod pinned;
 mod plain;
+mod rdma;
 mod registry;
 mod vmm;
 
@@ -12,10 +13,11 @@ use std::sync::Arc;
 
 pub use pinned::Pinned;
 use weftline_hal_core::exec::Keep;
-use weftline_hal_core::memory::{Access, Mapping, Memory, Origin, Shared, Staging, Vmm};
+use weftline_hal_core::memory::{Access, Mapping, Memory, Origin, Rdma, Shared, Staging, Vmm};
 use weftline_hal_core::{Address, Bytes, Capability, Error, ErrorKind, Result};
 use weftline_hal_support::release;
 
+use self::rdma::ZeRdma;
 use self::vmm::ZeVmm;
 use crate::context::Context;
 use crate::gpu::Gpu;
@@ -23,11 +25,12 @@ use crate::gpu::Gpu;
 pub struct ZeMemory {
     gpu: Arc<Gpu>,
     vmm: Capability<ZeVmm>,
+    rdma: Capability<ZeRdma>,
 }
 
 impl ZeMemory {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: gpu.clone(), vmm: ZeVmm::new(gpu) }
+        Self { gpu: gpu.clone(), vmm: ZeVmm::new(gpu), rdma: ZeRdma::new(gpu) }
     }
 }
 
@@ -39,6 +42,10 @@ unsafe impl Memory for ZeMemory {
 
     fn vmm(&self) -> Capability<&dyn Vmm> {
         Ok(self.vmm.as_ref().map_err(Clone::clone)?)
+    }
+
+    fn rdma(&self) -> Capability<&dyn Rdma> {
+        Ok(self.rdma.as_ref().map_err(Clone::clone)?)
     }
 
     unsafe fn share(&self, address: Address, size: Bytes) -> Capability<Shared> {

@@ -49,6 +49,11 @@ impl Streams {
         })
     }
 
+    /// Whether the host's reads and writes have an engine on which they wait for no kernel.
+    pub fn copies_beside_kernels(&self) -> bool {
+        self.engines.host.is_some()
+    }
+
     pub fn compute_list(&self) -> Result<List> {
         lists::create(&self.context, self.tile, &self.engines.compute)
     }

@@ -50,6 +50,7 @@ constants! {
     FI_MR_HMEM: c_int = 1 << 10;
     FI_HMEM_SYSTEM: c_int = 0;
     FI_HMEM_CUDA: c_int = 1;
+    FI_HMEM_ZE: c_int = 3;
     FI_SOCKADDR: u32 = 1;
     FI_SOCKADDR_IN6: u32 = 3;
     FI_EP_RDM: c_int = 3;
@@ -89,7 +90,7 @@ structures! {
     fid_nic { fid: fid, _device_attr: Any, bus_attr: *const fi_bus_attr, link_attr: *const fi_link_attr }
     fi_bus_attr { bus_type: c_int, attr: fi_pci_attr }
     fi_pci_attr { domain_id: u16, bus_id: u8, device_id: u8, function_id: u8 }
-    fi_link_attr { _unused: [usize; 3], state: c_int }
+    fi_link_attr { _unused: [usize; 2], speed: usize, state: c_int }
 
     fid { _unused: [usize; 2], ops: *const fi_ops }
     fi_ops {

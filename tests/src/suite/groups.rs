@@ -7,8 +7,8 @@ use std::time::Duration;
 use weftline::{Algorithm, DataType, ErrorKind, Group, Operation, Operator};
 
 use super::collectives::forms;
-use super::{KIB, MIB};
-use crate::harness::{Outcome, Skip, Suite, assert_error, tests};
+use super::{KIB, MIB, assert_error};
+use crate::harness::{Outcome, Skip, Suite, tests};
 use crate::model::{Case, Form};
 use crate::world::{Setup, Stage, Tally, World, stream};
 

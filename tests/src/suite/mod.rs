@@ -20,6 +20,7 @@ mod mismatches;
 mod numerics;
 #[cfg(feature = "built-in")]
 mod nvidia;
+mod rails;
 mod rdma;
 mod recovery;
 mod resources;
@@ -53,6 +54,7 @@ pub fn all() -> Vec<Test> {
         cudarc::tests,
         memory::tests,
         rdma::tests,
+        rails::tests,
         resources::tests,
         bad_input::tests,
         mismatches::tests,

@@ -29,11 +29,11 @@ tests! {
     ],
 }
 
-struct Nic {
-    device: Arc<dyn Device>,
-    corrupts: bool,
+pub(super) struct Nic {
+    pub device: Arc<dyn Device>,
+    pub corrupts: bool,
     /// The bytes received into device memory.
-    delivered: Arc<AtomicUsize>,
+    pub delivered: Arc<AtomicUsize>,
 }
 
 impl Provider for Nic {

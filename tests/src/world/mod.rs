@@ -19,9 +19,7 @@ use weftline::hal::exec::OwnedStream;
 use weftline::hal::links::LinkKind;
 use weftline::{Algorithm, Buffer, Communicator, Element, Operation, Result, Stream};
 
-#[cfg(feature = "built-in")]
-pub use self::observed::Observed;
-pub use self::observed::Tally;
+pub use self::observed::{Observed, Tally};
 pub use self::setup::{Setup, meet};
 pub use self::stage::{Batch, Stage};
 use crate::harness::Suite;

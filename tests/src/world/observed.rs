@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use weftline::hal::exec::{Batch, Binding, Executor, Limits, OwnedStream, Recorder, Session};
 use weftline::hal::links::{Link, Links};
 use weftline::hal::memory::{
-    Allocation, Fabric, Handle, Mapping, Memory, Multicast, Origin, Reservation, Shared, Staging, Vmm,
+    Allocation, Fabric, Handle, Mapping, Memory, Multicast, Origin, Rdma, Reservation, Shared, Staging, Vmm,
 };
 use weftline::hal::{Absent, Capability, Device, DeviceInfo};
 use weftline::{Address, Bytes, Error, ErrorKind, Result, Stream};
@@ -147,6 +147,7 @@ unsafe impl Memory for Observed {
     forward! { memory;
         fn is_host_memory() -> bool;
         fn fabric() -> Capability<&dyn Fabric>;
+        fn rdma() -> Capability<&dyn Rdma>;
         fn classify(address: Address, size: Bytes) -> Result<Origin>;
         fn attach(shared: Shared) -> Result<Box<dyn Mapping>>;
         fn check(address: Address, size: Bytes) -> Result<()>;

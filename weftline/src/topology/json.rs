@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::{Error, LocalRank, Rank, Result};
 
+use super::conditions::ConditionsEntry;
 use super::{Domain, Link, LinkKind, Site, Topology};
 
 const VERSION: u32 = 1;
@@ -21,6 +22,8 @@ struct File {
     version: u32,
     ranks: Vec<RankEntry>,
     domains: Vec<DomainEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job: Option<ConditionsEntry>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -30,6 +33,9 @@ struct RankEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     numa_node: Option<u32>,
     nic: u32,
+    /// Absent for one NIC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nic_count: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     nic_numa_node: Option<u32>,
 }
@@ -76,11 +82,13 @@ pub(super) fn parse(text: &str) -> Result<Topology> {
     let site = |entry: &RankEntry| {
         let mut site = Site::on_host(entry.host);
         (site.numa_node, site.nic, site.nic_numa_node) = (entry.numa_node, entry.nic, entry.nic_numa_node);
+        site.nic_count = entry.nic_count.unwrap_or(1);
         site
     };
     let domains = (file.domains.into_iter().enumerate())
         .map(|(index, entry)| domain(entry).map_err(|error| error.during(format_args!("domain {index}"))));
-    Topology::new(file.ranks.iter().map(site).collect(), domains.collect::<Result<_>>()?)
+    let topology = Topology::new(file.ranks.iter().map(site).collect(), domains.collect::<Result<_>>()?)?;
+    Ok(topology.under(file.job.unwrap_or_default().read().map_err(|error| error.during("job"))?))
 }
 
 fn domain(entry: DomainEntry) -> Result<Domain> {
@@ -119,8 +127,8 @@ fn domain(entry: DomainEntry) -> Result<Domain> {
 /// The text of a file that [`parse`](super::parse) reads back as `topology`.
 pub fn to_json(topology: &Topology) -> String {
     let rank = |rank| {
-        let &Site { host, numa_node, nic, nic_numa_node, .. } = topology.site(rank);
-        RankEntry { host, numa_node, nic, nic_numa_node }
+        let &Site { host, numa_node, nic, nic_count, nic_numa_node, .. } = topology.site(rank);
+        RankEntry { host, numa_node, nic, nic_count: (nic_count != 1).then_some(nic_count), nic_numa_node }
     };
     let domain = |domain: &Domain| {
         let ranks = domain.ranks().to_vec();
@@ -136,6 +144,8 @@ pub fn to_json(topology: &Topology) -> String {
         DomainEntry { multicast: domain.has_multicast(), kind, width, links, ranks }
     };
     let ranks = topology.ranks().map(rank).collect();
-    let file = File { version: VERSION, ranks, domains: topology.domains().iter().map(domain).collect() };
+    let (domains, job) =
+        (topology.domains().iter().map(domain).collect(), ConditionsEntry::of(topology.conditions()));
+    let file = File { version: VERSION, ranks, domains, job };
     serde_json::to_string_pretty(&file).expect("numbers and names always serialise") + "\n"
 }

@@ -1,6 +1,7 @@
 //! What the entries of `nvidia-smi topo -m` and `xpu-smi topology -m` mean.
 
 use weftline_hal_core::Result;
+use weftline_hal_support::nics::{self, MOST_RAILS};
 
 use super::paste::{Line, Table};
 use super::{Link, LinkKind, Site, Topology, one_domain};
@@ -75,7 +76,7 @@ fn link(word: &str) -> Option<Link> {
     }
 }
 
-/// Gives each GPU its NUMA node, and the nearest NIC that has the fewest users.
+/// Gives each GPU its NUMA node, and its share of the nearest NICs, as a live job would.
 fn sites(table: &Table) -> Result<Vec<Site>> {
     let (first_nic, nodes) = (table.gpus.len(), numa_nodes(table));
     let distances = |row: &Line| {
@@ -86,13 +87,19 @@ fn sites(table: &Table) -> Result<Vec<Site>> {
         row.words[first_nic..][..table.nics].iter().map(distance).collect::<Result<Vec<_>>>()
     };
     let distances = table.rows.iter().map(distances).collect::<Result<Vec<_>>>()?;
-    let mut users = vec![0; table.nics];
+    let nearest = |distances: &Vec<usize>| {
+        let nics =
+            Vec::from_iter((0..table.nics).filter(|&nic| Some(&distances[nic]) == distances.iter().min()));
+        let count = nics.len();
+        (nics, count)
+    };
+    let nearest = Vec::from_iter(distances.iter().map(nearest));
+    let shares = nics::share(&nearest, MOST_RAILS);
     let site = |gpu: usize| {
         let mut site = Site::on_host(0);
         site.numa_node = nodes[gpu];
-        if let Some(nic) = (0..table.nics).min_by_key(|&nic| (distances[gpu][nic], users[nic])) {
-            users[nic] += 1;
-            site.nic = nic as u32;
+        if let Some(&nic) = nearest[gpu].0.get(shares[gpu][0]) {
+            (site.nic, site.nic_count) = (nic as u32, shares[gpu].len() as u32);
             let neighbour =
                 [gpu].into_iter().chain(0..first_nic).find(|&gpu| distances[gpu][nic] < LEAVES_NODE);
             site.nic_numa_node = neighbour.and_then(|gpu| nodes[gpu]);

@@ -3,6 +3,7 @@
 //! One comes from a preset, from a JSON file, or from the matrix that `nvidia-smi topo -m` or
 //! `xpu-smi topology -m` prints.
 
+mod conditions;
 mod json;
 mod matrix;
 mod paste;
@@ -12,7 +13,7 @@ use std::path::Path;
 
 use strum::VariantNames;
 pub use weftline_hal_core::links::{Link, LinkKind};
-pub use weftline_hal_core::topology::{Domain, Site, Topology};
+pub use weftline_hal_core::topology::{Conditions, Domain, Site, Topology};
 use weftline_hal_core::{Error, LocalRank, Rank, Result};
 
 pub use self::json::to_json;
@@ -82,7 +83,7 @@ fn repeat(machine: &Topology, count: usize) -> Result<Topology> {
             })
         }));
     }
-    Topology::new(sites, domains)
+    Ok(Topology::new(sites, domains)?.under(machine.conditions().clone()))
 }
 
 /// One link domain of all `sites`.

@@ -57,25 +57,32 @@ impl Cluster {
                 .hosts
                 .push(booted.context(Missing("the right to make namespaces, which root has".into()))?);
         }
-        cluster.shell(count, "ip link add switch type bridge; ip link set switch up")?;
+        cluster.add_network(0).map(|()| cluster)
+    }
+
+    /// Joins the hosts by a bridge, at their interfaces `eth{number}`, on 10.77.`number`.0/24 and fd77:`number`::/64.
+    /// The switch's end of host 0's cable is `eth{number}-of0`.
+    pub fn add_network(&self, number: usize) -> Result<()> {
+        let (count, name) = (self.hosts.len() - 1, format!("eth{number}"));
+        self.shell(count, &format!("ip link add switch{number} up type bridge"))?;
         for host in 0..count {
             // A process id means nothing inside another host, so the cable is laid from outside.
-            let (pid, switch) = (&cluster.hosts[host].pid, &cluster.hosts[count].pid);
-            let cable = format!(
-                "--target {switch} --net ip link add port{host} type veth peer name eth0 netns {pid}"
-            );
+            let (pid, switch, port) =
+                (&self.hosts[host].pid, &self.hosts[count].pid, format!("{name}-of{host}"));
+            let cable =
+                format!("--target {switch} --net ip link add {port} type veth peer name {name} netns {pid}");
             Job::new("nsenter").arguments(&cable).run()?.succeeded()?;
-            cluster.shell(count, &format!("ip link set port{host} master switch up"))?;
-            let (v4, v6) = (address(host), format!("fd77::{}", host + 1));
-            cluster.shell(
+            self.shell(count, &format!("ip link set {port} master switch{number} up"))?;
+            let (v4, v6) = (format!("10.77.{number}.{}", host + 1), format!("fd77:{number}::{}", host + 1));
+            self.shell(
                 host,
                 &format!(
-                    "ip address add {v4}/24 dev eth0; ip address add {v6}/64 dev eth0 nodad; ip link set eth0 up
-                     until grep -q up /sys/class/net/eth0/operstate; do sleep 0.02; done"
+                    "ip address add {v4}/24 dev {name}; ip address add {v6}/64 dev {name} nodad; ip link set {name} up
+                     until grep -q up /sys/class/net/{name}/operstate; do sleep 0.02; done"
                 ),
             )?;
         }
-        Ok(cluster)
+        Ok(())
     }
 
     /// Runs a job on a host of its own.

@@ -8,6 +8,7 @@ pub mod job;
 mod launchers;
 mod mpi;
 mod ofi;
+mod rails;
 mod tcp;
 pub mod tools;
 
@@ -37,6 +38,7 @@ pub fn main(library: Library, filter: Option<&str>, slow: bool) -> Result<()> {
         Library::Ofi { is_plugin } => {
             // "auto" prefers a plug-in, but passes over the built-in libfabric where there is no fast NIC.
             tcp::scenarios(&mut runner, if is_plugin { "ofi:tcp" } else { "tcp" });
+            rails::scenarios(&mut runner, "tcp::rails", "tcp", Ok);
             launchers::scenarios(&mut runner);
             ofi::scenarios(&mut runner);
         }

@@ -24,6 +24,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
             Cluster::new(1)?.run_ranks(&[3], |_| job.clone())?[0].passed_tests()
         });
     }
+    super::rails::scenarios(runner, "ofi::system::tcp::rails", "ofi:tcp", system);
     // PSM3 connects by blocking, and shares memory only between processes, so its ranks are processes.
     runner.scenario("ofi::psm3::suite_over_shared_memory", |runner| {
         let job = with_psm3(runner.suite("--net ofi:psm3 --net-only"))?.env("PSM3_DEVICES", "self,shm");

@@ -36,6 +36,8 @@ fn ids_survive_text_and_damage_is_named() {
 fn interfaces_are_found_or_listed() {
     assert!(interface_address(" LO ").unwrap().is_loopback());
     assert_fails(interface_address("nonesuch"), ErrorKind::InvalidArgument, "lo (127.0.0.1)");
+    assert_fails(interface_address("lo, nonesuch"), ErrorKind::InvalidArgument, "\"nonesuch\"");
+    assert_fails(interface_address("lo,LO"), ErrorKind::InvalidArgument, "listed twice");
 }
 
 #[test]

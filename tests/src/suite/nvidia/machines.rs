@@ -21,6 +21,7 @@ tests! {
         gpus_are_known_by_uuid_whichever_are_visible,
         ranks_that_share_a_gpu_go_without_multicast,
         what_is_turned_off_is_never_called,
+        two_hosts_of_any_machine_stripe_fairly_from_device_memory_as_their_saved_topology_plans,
     ],
 }
 
@@ -239,5 +240,26 @@ fn what_is_turned_off_is_never_called(suite: &Suite) -> Outcome {
     let findings = lab.run(&job.without(Features::P2P))?;
     findings.assert_links(by_host(HOST_MEMORY));
     never(&findings, &["cuMulticast", "cuMemImport", "cuIpc", "cuCtxEnablePeerAccess", "fabric"]);
+    Ok(())
+}
+
+fn two_hosts_of_any_machine_stripe_fairly_from_device_memory_as_their_saved_topology_plans(
+    suite: &Suite,
+) -> Outcome {
+    let lab = Lab::open(suite)?;
+    for (machine, gpus, nics) in [
+        ("h100", 1, 4),
+        ("a100_pcie", 4, 2),
+        ("a100_bridged", 4, 4),
+        ("a100_isolated", 3, 2),
+        ("h100_nvswitch", 2, 8),
+        ("r535", 2, 2),
+        ("b200_pair", 8, 8),
+        ("gb200", 4, 4),
+    ] {
+        // With fabric handles, two hosts of GB200 would be one domain.
+        let job = Job::new(machine, 2, gpus, gpus).without(Features::FABRIC).doing(Work::Striped(nics));
+        assert!(lab.run(&job)?.agreed().network.is_some());
+    }
     Ok(())
 }

@@ -39,6 +39,9 @@ pub enum Work {
     OneThread,
     /// Every reduction that a switch has.
     Reductions,
+    /// A long sum over this many NICs on each host, whose ranks are one process. The job must plan as its saved
+    /// topology does.
+    Striped(usize),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use crate::harness::Suite;
 use crate::model::{Form, Storage};
 use crate::suite::nvidia::looped_multicast::every_reduction;
 use crate::suite::nvidia::stand_in::StandIn;
+use crate::suite::rails::{Cards, assert_saved_plans};
 use crate::suite::{KIB, MIB, eventually};
 use crate::world::{Setup, World};
 
@@ -14,7 +15,14 @@ pub(super) fn play(suite: &Suite, driver: &StandIn, job: &Job, process: &Process
     // A block is a thread with 512 fibers, so a large job has as few as it can.
     let setup =
         Setup { disabled: job.disabled, algorithm: job.algorithm, ..suite.setup(job.size()).with_workers(1) };
-    let builder = setup.builder().scratch(Bytes::mib(if job.size() > 2 { 12 } else { 4 }));
+    let (builder, cards) = match job.work {
+        Work::Striped(nics) => {
+            let cards = Cards::new(suite, process.ranks.len(), nics).with_a_host_for_each_group();
+            weftline::register_provider(cards.clone());
+            (setup.builder().net(Cards::NAME), Some(cards))
+        }
+        _ => (setup.builder().scratch(Bytes::mib(if job.size() > 2 { 12 } else { 4 })), None),
+    };
     let (inherited, _) = (files(), driver.called());
     if let Some((function, skipped, code)) = &process.failure {
         driver.fail(function, *skipped, *code);
@@ -33,7 +41,9 @@ pub(super) fn play(suite: &Suite, driver: &StandIn, job: &Job, process: &Process
     // The backend keeps a stream on each GPU for good, and so does the suite for each rank that makes calls.
     let mut lasting_streams = process.ranks.len();
     if let Ok(communicators) = outcomes.into_iter().collect() {
-        work(suite, &World::new(communicators, job.algorithm, false), job.work);
+        let world = World::new(communicators, job.algorithm, false);
+        work(suite, &world, job.work);
+        cards.inspect(|cards| cards.assert_fair_shares(suite, &world));
         lasting_streams *= 2;
     }
     let leaks = || leaks(driver, lasting_streams, &inherited);
@@ -66,6 +76,7 @@ fn work(suite: &Suite, world: &World, work: Work) {
         Work::Least => {
             return world.verify(&[draw.case(Form::AllReduce, DataType::F32, Operator::Sum, 1001)]);
         }
+        Work::Striped(_) => return assert_saved_plans(&world.players[0]),
         Work::Reductions => return world.verify(&every_reduction(suite, world, 1003)),
         Work::Threads | Work::OneThread => draw.several(&Form::ALL, Form::ALL.len(), 0..=8 * KIB),
     };
