@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::net::Provider;
-use weftline_hal_core::{Algorithm, Bytes, Device, Error, Rank, Result};
+use weftline_hal_core::{Bytes, Device, Error, Rank, Result};
 
 use crate::bootstrap::{Rendezvous, UniqueId};
+use crate::planner::Algorithms;
 use crate::topology_facts::Model;
 
 /// A rank's place in a job, and how it finds the others.
@@ -70,8 +71,8 @@ pub struct Config {
     pub device: Arc<dyn Device>,
     /// The network providers to try, best first, if some ranks have no link between them.
     pub providers: Vec<Arc<dyn Provider>>,
-    /// The algorithm for every collective, instead of the model's choice.
-    pub algorithm: Option<Algorithm>,
+    /// The algorithms that replace the model's choice.
+    pub algorithms: Algorithms,
     /// Whether results must depend only on the inputs and the number of ranks.
     pub reproducible: bool,
     /// What must not be used. A feature that any rank turns off is off for all.
@@ -104,7 +105,7 @@ impl Config {
         Self {
             device,
             providers: Vec::new(),
-            algorithm: None,
+            algorithms: Algorithms::default(),
             reproducible: false,
             disabled: Features::NONE,
             scratch: None,

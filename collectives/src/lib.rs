@@ -11,7 +11,7 @@
 //! | `sync` | Locking that survives a panic |
 //! | `numa` | Keeping threads and their memory near a device |
 //! | `geometry` | How scratch is divided into channels and queues |
-//! | `topology_facts` | The cost model's figures, and a topology's bottlenecks and rings |
+//! | `topology_facts` | The cost model's figures, measured times, and a topology's bottlenecks and rings |
 //! | `algorithms` | One rank's plan for each algorithm |
 //! | `planner` | Choosing an algorithm, cutting the call into chunks, and caching the result |
 //! | `checker` | Proving plans right on symbols |
@@ -67,5 +67,6 @@ pub use communicator::{Communicator, Group};
 pub use completion::Completion;
 pub use config::{Config, Features, Membership};
 pub use memory::{Buffer, Region, Registration, Window};
+pub use planner::Algorithms;
 pub use recorder::{RecordedCall, Report};
-pub use topology_facts::Model;
+pub use topology_facts::{Model, tuning};

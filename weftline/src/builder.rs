@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use weftline_collectives::{Communicator, Config, Features, Membership, Model, UniqueId};
+use weftline_collectives::{Algorithms, Communicator, Config, Features, Membership, Model, UniqueId};
 use weftline_hal_core::{Algorithm, Bytes, Error, Rank, Result};
 
 use crate::environment::{self, flag, number, seconds, setting, text};
@@ -19,7 +19,7 @@ pub struct Builder {
     backend: Option<String>,
     device: Option<usize>,
     net: Option<String>,
-    algorithm: Option<Option<Algorithm>>,
+    algorithms: Option<Algorithms>,
     interface: Option<String>,
     root: Option<String>,
     token: Option<String>,
@@ -71,7 +71,12 @@ impl Builder {
 
     /// The algorithm for every collective, or `None` for the model's choice (`WEFTLINE_ALGO`).
     pub fn algorithm(self, algorithm: impl Into<Option<Algorithm>>) -> Self {
-        Self { algorithm: Some(algorithm.into()), ..self }
+        self.algorithms(algorithm.into().into())
+    }
+
+    /// Like [`Self::algorithm`], with a choice for each collective, such as `"all_reduce:tree".parse()?`.
+    pub fn algorithms(self, algorithms: Algorithms) -> Self {
+        Self { algorithms: Some(algorithms), ..self }
     }
 
     /// The network interface at which other ranks reach this one (`WEFTLINE_IFACE`). TCP stripes its traffic over a
@@ -137,7 +142,7 @@ impl Builder {
         Self { max_workers: Some(workers), ..self }
     }
 
-    /// The figures behind the choice of algorithm (`WEFTLINE_MODEL`, a file).
+    /// The figures and measured times behind the choice of algorithm (`WEFTLINE_MODEL`, a file).
     pub fn model(self, model: Model) -> Self {
         Self { model: Some(model), ..self }
     }
@@ -291,8 +296,7 @@ impl Builder {
         let given = self.net.as_deref().map(networks::providers).transpose()?;
         config.providers =
             setting(given, "NET", networks::providers)?.map_or_else(|| networks::providers("auto"), Ok)?;
-        let algorithm = |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
-        config.algorithm = setting(self.algorithm, "ALGO", algorithm)?.flatten();
+        config.algorithms = setting(self.algorithms, "ALGO", str::parse)?.unwrap_or_default();
         config.disabled = setting(self.disabled, "DISABLE", str::parse)?.unwrap_or(config.disabled);
         config.reproducible =
             setting(self.reproducible, "REPRODUCIBLE", flag)?.unwrap_or(config.reproducible);

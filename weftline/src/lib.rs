@@ -43,10 +43,9 @@ pub use discovery::{backend, backends};
 pub use launcher::Launch;
 pub use networks::networks;
 pub use registry::{load_plugin, plugin_paths, register_backend, register_provider};
-pub use weftline_collectives::explain;
 pub use weftline_collectives::{
-    Buffer, Buffers, Communicator, Completion, Features, Group, Model, Operation, RecordedCall, Reduction,
-    Region, Registration, Report, UniqueId, Window,
+    Algorithms, Buffer, Buffers, Communicator, Completion, Features, Group, Model, Operation, RecordedCall,
+    Reduction, Region, Registration, Report, UniqueId, Window, explain, tuning,
 };
 pub use weftline_hal_core::{
     Address, Algorithm, Bytes, Collective, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Operator,

@@ -12,7 +12,8 @@ const SMALL: &str = "bench all_reduce --ranks 2 -b 1K -e 1K -n 1 -w 0";
 #[test]
 fn bench_prints_one_object_with_the_promised_fields() {
     for op in
-        "all_reduce all_gather reduce_scatter broadcast reduce alltoall gather scatter sendrecv".split(' ')
+        "all_reduce all_gather reduce_scatter broadcast reduce alltoall alltoallv gather scatter sendrecv"
+            .split(' ')
     {
         let report = json(&format!("bench {op} --ranks 3 -b 3K -e 192K -f 8 -n 2 -w 1"), &[]);
         assert_eq!(
@@ -25,7 +26,7 @@ fn bench_prints_one_object_with_the_promised_fields() {
         assert_eq!(sizes, [3 << 10, 24 << 10, 192 << 10], "{op}");
         for row in results {
             assert!(row["algo"].is_string() && row["wrong"] == 0, "{row}");
-            for figure in ["time_us", "algbw_gbs", "busbw_gbs"] {
+            for figure in ["time_us", "algbw_gbs", "busbw_gbs", "p50_us", "p90_us", "p99_us"] {
                 assert!(row[figure].as_f64().is_some_and(|figure| figure > 0.0), "{row}");
             }
         }
@@ -39,6 +40,35 @@ fn bench_checks_every_type_and_operator_on_each_sort_of_buffer() {
         let results = report["results"].as_array().unwrap();
         assert_eq!(results.len(), 12 * 6);
         assert!(results.iter().all(|row| row["wrong"] == 0 && row["algo"] == algorithm), "{report}");
+    }
+}
+
+#[test]
+fn bench_checks_each_call_of_a_group_in_each_checked_iteration() {
+    for op in ["all_reduce", "reduce_scatter", "gather", "alltoallv", "sendrecv", "barrier"] {
+        let report = json(&format!("bench {op} --ranks 3 -b 12 -e 12K -f 32 -m 3 -c 2 -a 3 -n 2"), &[]);
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(results.len(), if op == "barrier" { 1 } else { 3 }, "{report}");
+        assert!(
+            results.iter().all(|row| row["wrong"] == 0 && row["time_us"].as_f64() > Some(0.0)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn bench_does_not_vouch_for_what_it_has_not_checked() {
+    assert!(json(&format!("{SMALL} -c 0"), &[])["results"][0]["wrong"].is_null());
+    let table = weftline(SMALL.split(' ').chain(["-c", "0"]), &[]).stdout;
+    assert!(table.contains("not checked") && !table.contains("OK"), "{table}");
+}
+
+#[test]
+fn bench_adds_a_step_unless_it_is_given_a_factor() {
+    for (steps, expected) in [("-i 1K", [1024, 2048, 3072, 4096].as_slice()), ("-i 1K -f 4", &[1024, 4096])] {
+        let report = json(&format!("bench broadcast -b 1K -e 4K -n 1 {steps}"), &[]);
+        let sizes = report["results"].as_array().unwrap().iter().map(|row| row["bytes"].as_u64().unwrap());
+        assert_eq!(Vec::from_iter(sizes), expected);
     }
 }
 
@@ -75,6 +105,9 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("bench all_reduce -b 2M -e 1M", "above the largest"),
         ("bench all_reduce -b 1Q", "1Q"),
         ("bench all_reduce -f 1", "stepfactor"),
+        ("bench all_reduce -i 0", "larger step"),
+        ("bench all_reduce -m 0", "agg-iters"),
+        ("bench all_reduce -a 4", "average"),
         ("bench all_reduce -d f128", "bf16"),
         ("bench all_reduce -o xor", "prod"),
         ("bench broadcast --ranks 2 -r 2", "out of range"),

@@ -20,6 +20,7 @@ use crate::digest::digest;
 use crate::geometry::Geometry;
 use crate::planner::{CallShape, Planner, Schedule, Selector};
 use crate::sync::lock;
+use crate::topology_facts::tuning::Candidate;
 
 /// Prepares a communicator's launches. Its lists are reused from one launch to the next, so that a warm call
 /// allocates nothing.
@@ -110,6 +111,11 @@ impl LaunchBuilder {
             has_direct_plan: false,
             predicted_us: 0.0,
         }
+    }
+
+    pub fn pin(&mut self, candidate: Option<Candidate>) {
+        self.planner.pin(candidate);
+        self.forbid_repeat();
     }
 
     pub fn algorithm(&mut self, shape: &CallShape) -> Result<Algorithm> {

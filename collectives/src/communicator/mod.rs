@@ -5,6 +5,7 @@ mod issue;
 mod memory;
 mod shortcuts;
 mod task_thread;
+mod tuning;
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
@@ -33,6 +34,7 @@ use crate::recorder::Report;
 use crate::setup::{self, Obstacles, Ready};
 use crate::survivors::Survivors;
 use crate::sync::lock;
+use crate::topology_facts::tuning::JobShape;
 
 /// One rank of a set that makes collective calls together.
 ///
@@ -60,6 +62,7 @@ pub struct Communicator {
     parent_ranks: Option<Vec<Rank>>,
     obstacles: Obstacles,
     multicast: Capability,
+    shape: JobShape,
     membership: Membership,
     config: Config,
 }
@@ -67,8 +70,19 @@ pub struct Communicator {
 impl Communicator {
     /// Joins a job, and returns once every rank is ready. An error on one rank is an error on all.
     pub fn connect(membership: Membership, config: Config) -> Result<Self> {
-        let Ready { health, memory, survivors, session, topology, geometry, planner, forecast, obstacles, multicast } =
-            setup::connect(&membership, &config)?;
+        let Ready {
+            health,
+            memory,
+            survivors,
+            session,
+            topology,
+            geometry,
+            planner,
+            forecast,
+            obstacles,
+            multicast,
+            shape,
+        } = setup::connect(&membership, &config)?;
         *lock(&health.session) = Some(session.clone());
         tracing::debug!(
             rank = membership.rank.0,
@@ -94,6 +108,7 @@ impl Communicator {
             parent_ranks: None,
             obstacles,
             multicast,
+            shape,
             membership,
             config,
         })

@@ -57,7 +57,7 @@ impl Question {
 
     /// Forces an algorithm, or leaves the choice to the model.
     pub fn algorithm(mut self, algorithm: Option<Algorithm>) -> Self {
-        self.policy.forced = algorithm;
+        self.policy.forced = algorithm.into();
         self
     }
 
@@ -80,6 +80,8 @@ impl Question {
 pub struct Explanation {
     /// What would run.
     pub algorithm: Algorithm,
+    /// Whether times that `weftline tune` measured have made the choice.
+    pub is_measured: bool,
     /// How the call would be cut, and how long the model expects it to take.
     pub estimate: Estimate,
     /// Each other algorithm's estimate, or why it cannot serve the call.
@@ -125,7 +127,8 @@ pub fn explain(topology: &Topology, question: &Question) -> Result<Explanation> 
     let geometry = Geometry::new(topology, &limits, conditions.scratch)?;
     let multicast_reductions =
         conditions.multicast_reductions.clone().unwrap_or_else(typical_multicast_reductions);
-    let policy = Policy { multicast_reductions, ..question.policy.clone() };
+    let timings = question.policy.model.timings_of_machine(topology);
+    let policy = Policy { timings, multicast_reductions, ..question.policy.clone() };
     answer(&Arc::new(Selector::new(Arc::new(topology.clone()), geometry, limits, policy)), question)
 }
 
@@ -147,6 +150,8 @@ pub(crate) fn answer(selector: &Arc<Selector>, question: &Question) -> Result<Ex
     let schedules = proof::schedules(selector, &shape)?;
     Ok(Explanation {
         algorithm,
+        is_measured: selector.forced.of(shape.collective).is_none()
+            && selector.measured_best(&shape).is_some(),
         estimate: Estimate::new(
             choice.sizing,
             choice.arrangement.uses_multicast(),
@@ -171,6 +176,7 @@ fn explain_pair(selector: &Arc<Selector>, shape: &CallShape) -> Result<Explanati
     let ends = [(from, &send), (to, &receive)];
     Ok(Explanation {
         algorithm: send.algorithm,
+        is_measured: false,
         estimate: Estimate::new(selector.cut_pair(from, to, count.bytes(data_type), false)?, false, true),
         alternatives: Vec::new(),
         verdict: proof::pair(selector, data_type, ends),

@@ -3,9 +3,11 @@
 //! Every choice here follows from facts that the ranks have agreed on, so all ranks choose alike.
 
 mod cache;
+mod forced;
 mod schedules;
 mod select;
 mod sizing;
+mod tuned;
 
 use std::sync::Arc;
 
@@ -15,10 +17,12 @@ use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Algorithm, Collective, Count, DataType, Operator, Rank, Result};
 
 use self::cache::Cache;
+pub use self::forced::Algorithms;
 use self::schedules::ScheduleWriter;
 pub(crate) use self::select::parts;
 pub(crate) use self::sizing::Sizing;
 use crate::geometry::Geometry;
+use crate::topology_facts::tuning::{Candidate, Timings};
 use crate::topology_facts::{Model, TopologyFacts};
 
 /// The most schedules that are kept for collectives, and again for other calls.
@@ -27,7 +31,9 @@ const SCHEDULES: usize = 1024;
 /// The settings that steer the choice of algorithm, which are the same on all ranks.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
-    pub forced: Option<Algorithm>,
+    pub forced: Algorithms,
+    /// What was measured in a job of this shape.
+    pub timings: Timings,
     pub reproducible: bool,
     pub model: Model,
     /// What multicast loads can reduce.
@@ -78,17 +84,18 @@ pub(crate) struct Selector {
     pub facts: TopologyFacts,
     pub geometry: Geometry,
     pub limits: Limits,
-    forced: Option<Algorithm>,
+    pub forced: Algorithms,
+    timings: Timings,
     pub reproducible: bool,
     multicast_reductions: Vec<(DataType, Operator)>,
 }
 
 impl Selector {
     pub fn new(topology: Arc<Topology>, geometry: Geometry, limits: Limits, policy: Policy) -> Self {
-        let Policy { forced, reproducible, model, multicast_reductions } = policy;
+        let Policy { forced, timings, reproducible, model, multicast_reductions } = policy;
         let model = model.over(topology.conditions().provider.as_deref());
         let facts = TopologyFacts::new(topology, model, geometry.channels);
-        Self { facts, geometry, limits, forced, reproducible, multicast_reductions }
+        Self { facts, geometry, limits, forced, timings, reproducible, multicast_reductions }
     }
 }
 
@@ -127,6 +134,11 @@ impl Planner {
 
     pub fn selector(&self) -> &Arc<Selector> {
         &self.writer.selector
+    }
+
+    /// Makes collectives run as `candidate` from now on, or with `None` as the selector chooses.
+    pub fn pin(&mut self, candidate: Option<Candidate>) {
+        (self.writer.pinned, self.collectives) = (candidate, Cache::new(SCHEDULES));
     }
 
     #[inline]

@@ -13,6 +13,7 @@ use super::{CallShape, Schedule, Selector};
 use crate::algorithms::builder::Protocol;
 use crate::algorithms::{Arrange, Arrangement, Request, direct, pair};
 use crate::digest::digest;
+use crate::topology_facts::tuning::Candidate;
 
 /// The most plans that are kept, besides those that a kept schedule uses.
 const PLANS: usize = 512;
@@ -30,11 +31,12 @@ pub(super) struct ScheduleWriter {
     pub selector: Arc<Selector>,
     me: Rank,
     plans: Cache<PlanKey, Arc<Plan>>,
+    pub pinned: Option<Candidate>,
 }
 
 impl ScheduleWriter {
     pub fn new(selector: Arc<Selector>, me: Rank) -> Self {
-        Self { selector, me, plans: Cache::new(PLANS) }
+        Self { selector, me, plans: Cache::new(PLANS), pinned: None }
     }
 
     #[cold]
@@ -46,11 +48,13 @@ impl ScheduleWriter {
             return Ok(plain(staged, 1, Count(0), 0));
         }
         if selector.facts.size == 1 && !shape.uneven {
-            let algorithm = selector.forced.unwrap_or(Algorithm::OneShot);
+            let algorithm = selector.forced.of(shape.collective).unwrap_or(Algorithm::OneShot);
             return Ok(Schedule { algorithm, ..self.copy(data_type, shape.count, shape.width) });
         }
 
-        let choice = selector.choose(shape)?;
+        let pinned = self.pinned.filter(|_| shape.collective != Collective::Barrier);
+        let choice =
+            pinned.map_or_else(|| selector.choose(shape), |pinned| selector.as_candidate(pinned, shape))?;
         let Choice { algorithm, arrangement, request, outline, sizing, .. } = choice;
         let Sizing { protocol, pieces, chunk, predicted_us } = sizing;
         let staged = self.route(PlanKey::Staged(arrangement, request, protocol), chunk, data_type, || {

@@ -33,8 +33,7 @@ impl Selector {
     /// Chooses how a collective runs: by the forced algorithm, or else by the fastest.
     pub(crate) fn choose(&self, shape: &CallShape) -> Result<Choice> {
         let collective = shape.collective;
-        if let Some(forced) = self.forced.filter(|_| collective != Collective::Barrier && self.facts.size > 1)
-        {
+        if let Some(forced) = self.forced.of(collective).filter(|_| self.facts.size > 1) {
             return self.best_of(forced, shape).map_err(|why| {
                 Error::unsupported(format!("the {forced} algorithm cannot serve this {collective}: {why}"))
                     .with_hint("force another algorithm, or none")
@@ -44,7 +43,7 @@ impl Selector {
             let algorithms = Algorithm::ALL.iter().filter(|&&algorithm| self.prefers(algorithm) == preferred);
             algorithms.filter_map(|&algorithm| self.best_of(algorithm, shape).ok()).min_by(faster)
         };
-        fastest(true).or_else(|| fastest(false)).ok_or_else(|| {
+        self.measured_best(shape).or_else(|| fastest(true)).or_else(|| fastest(false)).ok_or_else(|| {
             let why = self.best_of(Algorithm::OneShot, shape).err().unwrap_or_default();
             let size = self.facts.size;
             Error::unsupported(format!("no algorithm can serve this {collective} of {size} ranks: {why}"))
@@ -63,6 +62,16 @@ impl Selector {
 
     /// The fastest form of `algorithm`.
     pub(crate) fn best_of(&self, algorithm: Algorithm, shape: &CallShape) -> Result<Choice, Refusal> {
+        self.best_among(algorithm, shape, |_| true)
+    }
+
+    /// The fastest of the forms of `algorithm` that `admits`, which is told whether a form uses LL.
+    pub(super) fn best_among(
+        &self,
+        algorithm: Algorithm,
+        shape: &CallShape,
+        admits: impl Fn(bool) -> bool,
+    ) -> Result<Choice, Refusal> {
         if self.facts.domains > 1 && !self.limits.steps.contains(StepKinds::NETWORK) {
             return Err("a backend cannot use the network");
         }
@@ -91,7 +100,7 @@ impl Selector {
                 Err(_) => {}
             }
         }
-        choices.into_iter().min_by(faster).ok_or(refusal)
+        choices.into_iter().filter(|choice| admits(choice.request.ll)).min_by(faster).ok_or(refusal)
     }
 
     /// Sizes one arrangement, with or without LL. The result is `None` if the arrangement serves the call, but not
@@ -174,7 +183,7 @@ impl Selector {
     fn check_multicast(&self, shape: &CallShape) -> Result<(), Refusal> {
         if !self.facts.multicast || !self.limits.steps.contains(StepKinds::MULTICAST) {
             Err("the ranks have no multicast")
-        } else if self.facts.emulated_multicast && self.forced != Some(Algorithm::Nvls) {
+        } else if self.facts.emulated_multicast && self.forced.of(shape.collective) != Some(Algorithm::Nvls) {
             Err("multicast in software runs only when it is forced")
         } else if shape.collective.reduces()
             && !self.multicast_reductions.contains(&(shape.data_type, shape.operator))

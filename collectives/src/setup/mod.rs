@@ -33,6 +33,7 @@ use crate::planner::{Planner, Policy};
 use crate::proxy::{Forecast, Proxy, ProxyContext};
 use crate::survivors::Survivors;
 use crate::topology_facts::limits_on;
+use crate::topology_facts::tuning::{JobShape, Machine};
 
 /// How long a rank that cannot take part tries to tell the others so.
 const DECLINE_FOR: Duration = Duration::from_secs(10);
@@ -61,6 +62,7 @@ pub(crate) struct Ready {
     pub obstacles: Obstacles,
     /// Whether the ranks use multicast, and if not why.
     pub multicast: Capability,
+    pub shape: JobShape,
 }
 
 /// All that launched work needs. A captured graph keeps these resources alive, and so keeps the rank in the job.
@@ -186,8 +188,15 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         setup.health.status().hold(config.hold);
     }
 
+    let shape = JobShape {
+        backends: agreed.devices.iter().map(|device| device.backend.clone()).collect(),
+        workers: agreed.limits.parallelism,
+        network: topology.conditions().provider.clone(),
+        machine: Machine::of(&topology),
+    };
     let policy = Policy {
-        forced: config.algorithm,
+        forced: config.algorithms,
+        timings: config.model.timings_of_job(&shape, setup.rank == Rank(0) && topology.size() > 1),
         reproducible: config.reproducible,
         model: config.model.clone(),
         multicast_reductions,
@@ -200,5 +209,17 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let memory =
         MemoryManager::new(health.clone(), windows, imports, device, topology.clone(), agreed.disabled);
     let (obstacles, multicast) = (reach.obstacles, has_multicast);
-    Ok(Ready { health, memory, survivors, session, topology, geometry, planner, forecast, obstacles, multicast })
+    Ok(Ready {
+        health,
+        memory,
+        survivors,
+        session,
+        topology,
+        geometry,
+        planner,
+        forecast,
+        obstacles,
+        multicast,
+        shape,
+    })
 }

@@ -25,7 +25,8 @@ pub(super) struct Multicast {
 
 /// Whether to try multicast. The answer follows from agreed facts alone, so it is the same on every rank.
 fn is_wanted(config: &Config, agreed: &Agreed, topology: &Topology) -> Capability {
-    let is_forced = matches!(config.algorithm, Some(Algorithm::Nvls | Algorithm::Hierarchical));
+    let is_forced =
+        config.algorithms.includes(Algorithm::Nvls) || config.algorithms.includes(Algorithm::Hierarchical);
     let mut linked = topology.domains().iter().filter(|domain| domain.ranks().len() > 1).peekable();
     Err(Absent::because(if agreed.disabled.contains(Features::NVLS) {
         "it is turned off"

@@ -37,7 +37,12 @@ struct Offer {
 }
 
 /// Opens the first transport that works on every rank.
-pub(super) fn open(setup: &Setup, config: &Config, disabled: Features, geometry: &Geometry) -> Result<Opened> {
+pub(super) fn open(
+    setup: &Setup,
+    config: &Config,
+    disabled: Features,
+    geometry: &Geometry,
+) -> Result<Opened> {
     let (providers, ours): (Vec<_>, Vec<_>) = (config.providers.iter())
         .flat_map(|provider| offers(&**provider).into_iter().map(move |offer| (provider, offer)))
         .unzip();
@@ -207,7 +212,8 @@ impl Transport<'_> {
         is_mirrored: bool,
     ) -> Result<Untried> {
         let (device, memory) = (&self.setup.device, self.setup.device.memory());
-        let staging: Arc<dyn Staging> = numa::run_on(device.info().numa_node, || memory.staging(size))?.into();
+        let staging: Arc<dyn Staging> =
+            numa::run_on(device.info().numa_node, || memory.staging(size))?.into();
         let mirror: Option<Arc<dyn Mapping>> =
             is_mirrored.then(|| memory.allocate(size)).transpose()?.map(Arc::from);
         if let Some(mirror) = &mirror {

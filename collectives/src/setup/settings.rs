@@ -39,7 +39,7 @@ pub(super) fn agree(setup: &Setup, config: &Config) -> Result<Agreed> {
         device: setup.device.info().clone(),
         disabled: config.disabled,
         settings: [
-            config.algorithm.map_or("auto", |algorithm| algorithm.name()).into(),
+            config.algorithms.to_string(),
             config.reproducible.to_string(),
             config.scratch.unwrap_or_else(|| default_budget(setup.bootstrap.peers().len())).to_string(),
             format!("one with hash {:x}", digest(model.into_iter().map(u64::from))),

@@ -145,8 +145,8 @@ impl Endpoint for Striped {
     unsafe fn lend(&mut self, direction: Direction, peer: Rank, request: Request, loan: Loan) -> Result<()> {
         let is_receive = direction == Direction::Receive;
         let (from, to) = if is_receive { (peer, self.rank) } else { (self.rank, peer) };
-        let rail =
-            self.choose(Stream { from, to, tag: request.tag, is_receive }, Bytes(request.size.0 + loan.size.0));
+        let rail = self
+            .choose(Stream { from, to, tag: request.tag, is_receive }, Bytes(request.size.0 + loan.size.0));
         // SAFETY: the caller's promise.
         self.start(rail, |endpoint| unsafe { endpoint.lend(direction, peer, request, loan) })
     }

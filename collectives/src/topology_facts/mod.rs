@@ -3,6 +3,7 @@
 mod host_memory;
 mod model;
 mod rings;
+pub mod tuning;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};

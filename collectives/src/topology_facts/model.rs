@@ -1,13 +1,18 @@
 //! The figures from which times are predicted. `docs/algorithms.md` gives the source of each.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use weftline_hal_core::links::LinkKind;
+use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Error, Result};
 
-/// Latencies and bandwidths by kind of link. The figures decide which algorithm runs, never what it computes.
+use super::tuning::{JobShape, Machine, Timings, Tuning};
+
+/// Latencies and bandwidths by kind of link, and any times that `weftline tune` has measured. They decide which
+/// algorithm runs, never what it computes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
@@ -24,6 +29,8 @@ pub struct Model {
     tcp: NetworkFigures,
     /// The share of its bandwidth that traffic keeps when it crosses from one NUMA node to another.
     pub(crate) cross_numa: f64,
+    #[serde(default)]
+    tuned: Vec<Tuning>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,13 +77,14 @@ impl Default for Model {
             network: NetworkFigures { latency_us: 9.6, message_us: 2.0, bandwidth_gbs: 48.0 },
             tcp: NetworkFigures { latency_us: 9.0, message_us: 8.0, bandwidth_gbs: 4.0 },
             cross_numa: 0.5,
+            tuned: Vec::new(),
         }
     }
 }
 
 impl Model {
     /// The default figures, overridden by those in a JSON file such as
-    /// `{"network": {"bandwidth_gbs": 12.5}}`.
+    /// `{"network": {"bandwidth_gbs": 12.5}}`. A model that is serialised as JSON is such a file.
     pub fn from_file(path: &Path) -> Result<Self> {
         let attempt = format!("reading the model {}", path.display());
         let bytes = std::fs::read(path).map_err(|cause| Error::system(&attempt, cause))?;
@@ -88,7 +96,50 @@ impl Model {
         let mut figures = serde_json::to_value(Self::default()).map_err(invalid)?;
         let changes = serde_json::from_str(text).map_err(invalid)?;
         overlay(&mut figures, changes, "the file")?;
-        serde_json::from_value(figures).map_err(invalid)
+        let model: Self = serde_json::from_value(figures).map_err(invalid)?;
+        for (index, Tuning { job, times_us }) in model.tuned.iter().enumerate() {
+            times_us.validate()?;
+            if model.tuned[..index].iter().any(|earlier| earlier.job == *job) {
+                return Err(Error::invalid(format!("it has two sets of times for {job}")));
+            }
+        }
+        Ok(model)
+    }
+
+    pub(crate) fn with_timings(&self, job: &JobShape, timings: Timings) -> Self {
+        let mut model = self.clone();
+        match model.tuned.iter_mut().find(|tuning| tuning.job == *job) {
+            Some(tuning) => tuning.times_us.update(timings),
+            None => model.tuned.push(Tuning { job: job.clone(), times_us: timings }),
+        }
+        model
+    }
+
+    /// The times that were measured in a job like this one. If there are only times of other jobs, and `warns` is
+    /// set, a warning says so.
+    pub(crate) fn timings_of_job(&self, job: &JobShape, warns: bool) -> Timings {
+        self.timings_where(|other| other == job, warns.then_some(job))
+    }
+
+    /// The first times that were measured on a machine like `topology`, whatever ran on it.
+    pub(crate) fn timings_of_machine(&self, topology: &Topology) -> Timings {
+        let machine = Machine::of(topology);
+        self.timings_where(|job| job.machine == machine, Some(&machine))
+    }
+
+    fn timings_where(&self, fits: impl Fn(&JobShape) -> bool, warns_of: Option<&impl Display>) -> Timings {
+        if let Some(tuning) = self.tuned.iter().find(|tuning| fits(&tuning.job)) {
+            return tuning.times_us.clone();
+        }
+        if let Some(job) = warns_of.filter(|_| !self.tuned.is_empty()) {
+            let others =
+                Vec::from_iter(self.tuned.iter().map(|tuning| tuning.job.to_string())).join(") and (");
+            tracing::warn!(
+                "the model was tuned for ({others}), not for this job ({job}), so predicted times choose its \
+                 algorithms; `weftline tune` in such a job measures them"
+            );
+        }
+        Timings::default()
     }
 
     /// The model for a job whose network is `provider`.
@@ -124,6 +175,11 @@ fn overlay(figures: &mut Value, changes: Value, name: &str) -> Result<()> {
             })
         }
         (Value::Object(_), other) => Err(Error::invalid(format!("{name} must be an object, not {other}"))),
+        // The one list holds the measured times, which are checked once they have their types.
+        (list @ Value::Array(_), change) => {
+            *list = change;
+            Ok(())
+        }
         (figure, change) => {
             // A time may be zero, but the model divides by the other figures.
             let least = if name.ends_with("_us") { 0.0 } else { 1e-6 };
@@ -157,6 +213,14 @@ mod tests {
         assert_eq!(bandwidths, [1.0, 48.0, 48.0]);
     }
 
+    /// A file with these sets of times, all for one job.
+    fn tuned(sets: &[&str]) -> String {
+        let machine = r#"{"ranks": 2, "hosts": 1, "domains": 1, "links": ["pcie"], "multicast": false}"#;
+        let job = format!(r#"{{"backends": ["cuda"], "workers": 32, "machine": {machine}}}"#);
+        let entries = sets.iter().map(|times| format!(r#"{{"job": {job}, "times_us": {times}}}"#));
+        format!(r#"{{"tuned": [{}]}}"#, Vec::from_iter(entries).join(","))
+    }
+
     #[test]
     fn a_bad_figure_is_named() {
         for (text, cause) in [
@@ -165,6 +229,11 @@ mod tests {
             (r#"{"pcie": {"latency_us": "2"}}"#, "latency_us must be a number"),
             (r#"{"pcie": 3}"#, "pcie must be an object"),
             ("{\n,", "line 2"),
+            (r#"{"tuned": [{"times_us": {}}]}"#, "missing field `job`"),
+            (&tuned(&[r#"{"reduce": {"8": {"star": 1}}}"#]), "unknown algorithm"),
+            (&tuned(&[r#"{"reduce": {"8": {"ring": -1}}}"#]), "ring for reduce of 8 B must be above 0"),
+            (&tuned(&[r#"{"barrier": {}}"#]), "barrier has no choice"),
+            (&tuned(&["{}", "{}"]), "two sets of times for 2 ranks, 1 host"),
         ] {
             let error = Model::from_json(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");

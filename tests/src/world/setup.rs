@@ -99,7 +99,7 @@ impl<'a> Setup<'a> {
             let tally = self.tally.clone().filter(|_| rank + 1 == self.size).unwrap_or_default();
             let mut config = Config::new(Arc::new(Observed::new(self.suite.device(rank), domain, tally)));
             config.providers = vec![Arc::new(TcpProvider)];
-            (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
+            (config.algorithms, config.reproducible) = (self.algorithm.into(), self.reproducible);
             (config.disabled, config.max_workers) = (self.disabled, self.max_workers);
             config.scratch = self.scratch;
             config.sequence_origin = self.sequence_origin;

@@ -26,9 +26,10 @@ inline void* symbol(void* handle, const char* name) {
     return address ? address : (fail(dlerror()), nullptr);
 }
 
+// A function that the library lacks is null.
 struct Library {
     void* handle;
-#define FUNCTION(name) decltype(&nccl##name) name = reinterpret_cast<decltype(&nccl##name)>(symbol(handle, "nccl" #name))
+#define FUNCTION(name) decltype(&nccl##name) name = reinterpret_cast<decltype(&nccl##name)>(dlsym(handle, "nccl" #name))
     FUNCTION(GetUniqueId);
     FUNCTION(CommInitRankConfig);
     FUNCTION(MemAlloc);

@@ -214,6 +214,14 @@ int main(int argc, char** argv) {
     if (options.ranks < 2 || options.ranks > MAX_RANKS) fail("the first argument must be a number of ranks, from 2 to 8");
     for (int i = 2; i < argc; i++) parse(argv[i]);
     if (options.entrants.empty()) fail("no library was named");
+    bool sums_windows = options.windows && !options.processes;
+    for (const Case& c : options.cases) sums_windows &= c.op == ALL_REDUCE;
+    for (const Entrant& entrant : options.entrants) {
+        if (!entrant.nccl.AllReduce) fail(entrant.name + " does not have NCCL's interface");
+        // The first library also allocates the windows.
+        if (!entrant.nccl.MemAlloc && (!sums_windows || &entrant == &options.entrants[0]))
+            fail(entrant.name + " only sums the windows of threads, and cannot be the first library");
+    }
 
     shared = static_cast<Shared*>(mmap(nullptr, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     if (shared == MAP_FAILED) fail("there is no shared memory");

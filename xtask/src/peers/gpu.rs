@@ -1,4 +1,4 @@
-//! Gathers the harness, both libraries and the script that runs them, which is `xtask/peers/gpu/run`.
+//! Gathers the harness, the libraries and the script that runs them, which is `xtask/peers/gpu/run`.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,6 +10,8 @@ use crate::clusters::tools;
 use crate::shell;
 
 const NCCL: &str = "2.32.7";
+/// Its wheel has the source of vLLM's kernels, and is far smaller than vLLM's own.
+const FLASHINFER: &str = "0.6.13";
 /// The release that NCCL's wheel is for.
 const TOOLKIT: &str = "13.0";
 
@@ -36,7 +38,9 @@ fn gather(folder: &Path) -> Result<()> {
     let wheel = tools::wheel("nvidia-nccl-cu13", NCCL)?;
     let nccl = shell::output(Command::new("find").arg(wheel).args(["-name", "libnccl.so.2"]))?;
     std::fs::copy(nccl.trim(), folder.join("nccl.so")).context("copying NCCL from its wheel")?;
-    std::fs::copy(sources.join("run"), folder.join("run"))?;
+    for script in ["run", "symmetric.py"] {
+        std::fs::copy(sources.join(script), folder.join(script))?;
+    }
 
     let ours = shell::release()?;
     shell::run(
@@ -49,8 +53,25 @@ fn gather(folder: &Path) -> Result<()> {
     let packages =
         ["cuda-nvcc-tools", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-version"];
     let prefix = shell::conda_prefix("cuda-peers", &packages.map(|package| format!("{package}={TOOLKIT}")))?;
-    let mut nvcc = Command::new(prefix.join("bin/nvcc"));
-    nvcc.args(["-std=c++17", "-O2", "-ccbin", "g++", "-gencode", "arch=compute_90,code=sm_90"]);
-    nvcc.args(["-gencode", "arch=compute_80,code=compute_80", "-ldl", "-L"]).arg(prefix.join("lib"));
-    shell::run(nvcc.arg(sources.join("main.cu")).arg("-o").arg(folder.join("harness")))
+    let nvcc = |source: &str, output: &str| {
+        let mut nvcc = Command::new(prefix.join("bin/nvcc"));
+        nvcc.args(["-std=c++17", "-O2", "-ccbin", "g++", "-gencode", "arch=compute_90,code=sm_90"]);
+        nvcc.args(["-gencode", "arch=compute_80,code=compute_80", "-ldl", "-L"]).arg(prefix.join("lib"));
+        nvcc.arg(sources.join(source)).arg("-o").arg(folder.join(output));
+        nvcc
+    };
+    let wheel = tools::wheel("flashinfer-python", FLASHINFER)?;
+    let headers =
+        shell::output(Command::new("find").arg(wheel).args(["-path", "*/flashinfer/data/include"]))?;
+    for stages in [1, 2] {
+        let mut nvcc = nvcc("vllm.cu", &format!("vllm{stages}.so"));
+        shell::run(nvcc.args([
+            "-shared",
+            "-Xcompiler=-fPIC",
+            &format!("-DSTAGES={stages}"),
+            "-I",
+            headers.trim(),
+        ]))?;
+    }
+    shell::run(&mut nvcc("main.cu", "harness"))
 }

@@ -25,7 +25,7 @@ pub struct Arguments {
 enum Part {
     /// Measure beside Open MPI, MPICH and Intel MPI. It needs root, for a network namespace
     Cpu,
-    /// Measure beside NCCL, with all ranks on one GPU
+    /// Measure beside NCCL, PyTorch's symmetric memory and vLLM's kernel, with all ranks on one GPU
     Gpu {
         /// Run nothing, and write the programs to this folder for a machine that has no cargo
         #[arg(long, value_name = "FOLDER")]

@@ -78,7 +78,7 @@ struct World {
 
 impl World {
     fn new(topology: Topology, limits: Limits, forced: Option<Algorithm>) -> Self {
-        Self::with(topology, limits, Policy { forced, ..Policy::default() })
+        Self::with(topology, limits, Policy { forced: forced.into(), ..Policy::default() })
     }
 
     fn with(topology: Topology, limits: Limits, policy: Policy) -> Self {

@@ -141,7 +141,11 @@ fn check_random(
     collectives: &[Collective],
 ) -> Result<(), TestCaseError> {
     for forced in forcings() {
-        let policy = Policy { forced, reproducible: mix(seed, 4, 4).is_multiple_of(4), ..Policy::default() };
+        let policy = Policy {
+            forced: forced.into(),
+            reproducible: mix(seed, 4, 4).is_multiple_of(4),
+            ..Policy::default()
+        };
         let mut world = random_world(size, seed, policy);
         for (&collective, salt) in collectives.iter().zip(0..) {
             let count = (volume / size as usize) >> (mix(seed, salt, 5) % 12);
@@ -302,7 +306,7 @@ fn a_forced_algorithm_says_why_it_cannot_serve() {
         (Algorithm::Tree, false, false, shape(Collective::AllToAll, 1), "serves only"),
     ] {
         let topology = topology(&[0; 4], multicast, |_, _| LinkKind::NvSwitch.into());
-        let policy = Policy { forced: Some(algorithm), reproducible, ..Policy::default() };
+        let policy = Policy { forced: Some(algorithm).into(), reproducible, ..Policy::default() };
         let error = World::with(topology, gpu(4), policy).schedules(&shape).unwrap_err();
         assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(cause), "{error}");
     }

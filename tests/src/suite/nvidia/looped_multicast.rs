@@ -96,7 +96,7 @@ fn connect(suite: &Suite, domains: &[u8], max_workers: Option<u32>) -> Result<Wo
         let device = Observed::new(device, domains[rank], Arc::default()).with_multicast(&Looped);
         let mut config = Config::new(Arc::new(device));
         config.providers = vec![Arc::new(TcpProvider)];
-        (config.algorithm, config.max_workers) = (Some(Algorithm::Nvls), max_workers);
+        (config.algorithms, config.max_workers) = (Some(Algorithm::Nvls).into(), max_workers);
         let mut membership = Membership::with_id(id, Rank(rank as u32), domains.len());
         membership.timeout = suite.options.timeout();
         Communicator::connect(membership, config).unwrap()

@@ -8,6 +8,7 @@ mod plan;
 mod run;
 mod share;
 mod storage;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ enum Command {
     Plan(Box<plan::Arguments>),
     /// Start the ranks of a job on this host
     Run(run::Arguments),
+    /// Time the algorithms for each operation and size, and write a file for WEFTLINE_MODEL
+    Tune(tune::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Links(arguments) => links::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
+        Command::Tune(arguments) => tune::main(&arguments),
     });
     outcome.unwrap_or_else(|error| {
         // One write, so that the lines of several ranks do not mix.

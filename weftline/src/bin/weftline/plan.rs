@@ -129,8 +129,9 @@ fn as_table(arguments: &Arguments, answer: &Explanation) -> String {
         Err(why) => format!("  {algorithm:<13}{:>14}  {why}", "-"),
     }));
     let how = if arguments.algo == Some(answer.algorithm) { "forced" } else { "chosen" };
+    let basis = if answer.is_measured { ", by the measured times in the model's file" } else { "" };
     lines.push(format!(
-        "\n{how}: {}. The times are a model's predictions, not measurements.",
+        "\n{how}: {}{basis}. The times are a model's predictions, not measurements.",
         answer.algorithm
     ));
     lines.push(verdict(answer));
@@ -147,6 +148,7 @@ fn as_json(arguments: &Arguments, answer: &Explanation) -> String {
         "bytes": arguments.bytes,
         "ranks": arguments.topology.size(),
         "algo": answer.algorithm,
+        "measured": answer.is_measured,
         "protocol": answer.estimate.protocol,
         "pieces": answer.estimate.pieces,
         "chunk_bytes": answer.estimate.chunk,

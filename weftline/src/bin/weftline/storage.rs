@@ -58,6 +58,19 @@ impl<'a> Storage<'a> {
         }
     }
 
+    /// For each of this rank's figures, that of every rank. It is a sum, which any forced algorithm can serve.
+    ///
+    /// # Safety
+    /// As for [`Self::add_up`], with the figures of all ranks.
+    pub unsafe fn gather(&self, own: &[f64], stream: Stream) -> Result<Vec<Vec<f64>>> {
+        let (rank, ranks) = (self.communicator.rank().index(), self.communicator.size());
+        let mut all = vec![0.0; own.len() * ranks];
+        all.chunks_mut(ranks).zip(own).for_each(|(figures, &own)| figures[rank] = own);
+        // SAFETY: the caller's promise.
+        unsafe { self.add_up(&mut all, stream) }?;
+        Ok(all.chunks(ranks).map(Vec::from).collect())
+    }
+
     /// Writes `count` elements of `width` bytes from `offset` on, each the low bytes of `bits(index)`.
     ///
     /// # Safety

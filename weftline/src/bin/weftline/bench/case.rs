@@ -1,12 +1,13 @@
 //! One row of the table: which elements each rank gives, and which it must get.
 
 use weftline::{
-    Buffers, Bytes, Collective, Communicator, DataType, Group, Operation, Operator, Reduction, Result, Stream,
+    Address, Buffers, Bytes, Collective, Communicator, DataType, Group, Operation, Operator, Reduction,
+    Result, Stream,
 };
 
 use super::data::{self, Values};
+use super::shares::Shares;
 
-#[derive(Clone, Copy)]
 pub struct Case {
     pub collective: Collective,
     pub data_type: DataType,
@@ -16,6 +17,8 @@ pub struct Case {
     pub count: usize,
     pub rank: u32,
     pub ranks: u32,
+    /// Set for an all-to-all whose parts differ in length. `count` is then their mean.
+    pub shares: Option<Shares>,
 }
 
 impl Case {
@@ -57,7 +60,7 @@ impl Case {
     pub fn in_place_offsets(&self) -> Option<[usize; 2]> {
         let own = self.rank as usize * self.count;
         match self.collective {
-            Collective::SendRecv => None,
+            Collective::SendRecv | Collective::Barrier => None,
             Collective::AllGather | Collective::Gather => Some([own, 0]),
             Collective::ReduceScatter | Collective::Scatter => Some([0, own]),
             _ => Some([0, 0]),
@@ -75,7 +78,10 @@ impl Case {
     }
 
     /// The bits of element `index` of this rank's output.
-    pub fn expected(&self, values: &Values, index: usize) -> u64 {
+    pub fn expected(&self, values: &Values<'_>, index: usize) -> u64 {
+        if let Some((rank, index)) = self.shares.as_ref().map(|shares| shares.source(index)) {
+            return values.input(rank, index);
+        }
         let own = self.rank as usize * self.count;
         let (part, within) = ((index / self.count) as u32, index % self.count);
         match self.collective {
@@ -100,39 +106,60 @@ impl Case {
         }
     }
 
-    /// Queues one call.
-    ///
-    /// # Safety
-    /// `buffers` and `stream` must be fit for [`Communicator::enqueue`].
+    /// The operations of one call: a collective, or a send and a receive.
     #[inline]
-    pub unsafe fn enqueue<'a>(
-        &self,
-        communicator: &'a Communicator,
-        buffers: impl Fn() -> Buffers<'a>,
-        stream: Stream,
-    ) -> Result<()> {
-        let operation = match self.collective {
+    fn operations<'a>(&'a self, buffers: impl Fn() -> Buffers<'a>) -> (Operation<'a>, Option<Operation<'a>>) {
+        let collective = match self.collective {
             Collective::AllReduce => Operation::all_reduce(buffers(), self.reduction()),
             Collective::Reduce => Operation::reduce(buffers(), self.reduction(), self.root),
             Collective::ReduceScatter => Operation::reduce_scatter(buffers(), self.reduction()),
             Collective::AllGather => Operation::all_gather(buffers()),
             Collective::Gather => Operation::gather(buffers(), self.root),
             Collective::Scatter => Operation::scatter(buffers(), self.root),
-            Collective::AllToAll => Operation::all_to_all(buffers()),
+            Collective::AllToAll => match &self.shares {
+                Some(Shares { counts, .. }) => Operation::all_to_all_uneven(buffers(), counts, counts),
+                None => Operation::all_to_all(buffers()),
+            },
             Collective::Broadcast => Operation::broadcast(buffers(), self.root),
+            Collective::Barrier => Operation::barrier(),
             _ => {
                 let send = Operation::send(buffers(), (self.rank + 1) % self.ranks);
-                let receive = Operation::receive(buffers(), self.previous());
-                // SAFETY: the caller's promise.
-                return unsafe {
-                    Group::new()
-                        .add_on(communicator, send, stream)
-                        .add_on(communicator, receive, stream)
-                        .enqueue()
-                };
+                return (send, Some(Operation::receive(buffers(), self.previous())));
             }
         };
+        (collective, None)
+    }
+
+    /// Queues a call for each pair of an input's and an output's address. Several calls make one group.
+    ///
+    /// # Safety
+    /// The buffers must have the case's [lengths](Self::lengths). They and `stream` must be fit for
+    /// [`Communicator::enqueue`].
+    #[inline]
+    pub unsafe fn enqueue(
+        &self,
+        communicator: &Communicator,
+        places: &[[Address; 2]],
+        stream: Stream,
+    ) -> Result<()> {
+        let [input_length, output_length] = self.lengths();
         // SAFETY: the caller's promise.
-        unsafe { communicator.enqueue(operation, stream) }
+        unsafe {
+            let operations = |&[input, output]: &[Address; 2]| {
+                self.operations(|| {
+                    Buffers::raw(self.data_type, (input, input_length), (output, output_length))
+                })
+            };
+            if let ([place], true) = (places, self.collective != Collective::SendRecv) {
+                return communicator.enqueue(operations(place).0, stream);
+            }
+            let mut group = Group::new();
+            for operation in
+                places.iter().map(operations).flat_map(|(first, second)| [Some(first), second]).flatten()
+            {
+                group.add_on(communicator, operation, stream);
+            }
+            group.enqueue()
+        }
     }
 }

@@ -7,8 +7,8 @@ use weftline::{DataType, F8E4M3, F8E5M2, Operator, Reduction, bf16, f16};
 
 use super::case::Case;
 
-pub struct Values {
-    case: Case,
+pub struct Values<'a> {
+    case: &'a Case,
     seed: u64,
     /// How many ranks give more than the operator's neutral value, in each element.
     contributors: u32,
@@ -53,8 +53,8 @@ fn below(bound: u64, word: u64) -> u64 {
     ((word & 0xffff_ffff) * bound) >> 32
 }
 
-impl Values {
-    pub fn new(case: Case, seed: u64) -> Self {
+impl<'a> Values<'a> {
+    pub fn new(case: &'a Case, seed: u64) -> Self {
         // The type holds every integer up to this magnitude.
         let exact: u64 = match case.data_type {
             DataType::F8E5M2 => 8,
@@ -84,7 +84,7 @@ impl Values {
     /// Never 0 from a contributor, so that a dropped contribution shows.
     #[inline]
     fn integer(&self, rank: u32, index: usize) -> i64 {
-        let Case { ranks, operator, data_type, .. } = self.case;
+        let Case { ranks, operator, data_type, .. } = *self.case;
         if self.contributors < ranks
             && (rank + below(ranks.into(), self.random(ranks, index)) as u32) % ranks >= self.contributors
         {
@@ -108,7 +108,7 @@ impl Values {
     /// The bits of element `index` of the reduction of all inputs.
     #[inline]
     pub fn reduced(&self, index: usize) -> u64 {
-        let Case { ranks, operator, data_type, .. } = self.case;
+        let Case { ranks, operator, data_type, .. } = *self.case;
         let values = (0..ranks).map(|rank| self.integer(rank, index));
         let result = match operator {
             Operator::Product => values.product::<i64>() as f64,

@@ -4,37 +4,61 @@ mod case;
 mod data;
 mod measure;
 mod report;
+mod shares;
 
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use weftline::{Algorithm, Builder, Bytes, Collective, DataType, Error, Operator, Result};
+use weftline::{Algorithms, Builder, Bytes, Collective, DataType, Error, Operator, Result};
 
+pub use self::case::Case;
 use self::report::Report;
 use crate::job::Job;
 
-const OPERATIONS: [&str; 9] = [
+const OPERATIONS: [&str; 11] = [
     "all_reduce",
     "all_gather",
     "reduce_scatter",
     "broadcast",
     "reduce",
     "alltoall",
+    "alltoallv",
     "gather",
     "scatter",
     "sendrecv",
+    "barrier",
 ];
+/// More sizes than this are taken for a mistake in `-i`.
+const MOST_SIZES: usize = 100_000;
+
+#[derive(Clone, Copy)]
+struct Op {
+    collective: Collective,
+    /// Whether it is `alltoallv`.
+    is_uneven: bool,
+}
+
+impl Op {
+    fn parse(name: String) -> Result<Self> {
+        let is_uneven = name.eq_ignore_ascii_case("alltoallv");
+        Ok(Self { collective: if is_uneven { Collective::AllToAll } else { name.parse()? }, is_uneven })
+    }
+
+    fn name(self) -> &'static str {
+        if self.is_uneven { "alltoallv" } else { self.collective.name() }
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The operation
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(OPERATIONS).try_map(|name| name.parse::<Collective>()))]
-    op: Collective,
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(OPERATIONS).try_map(Op::parse))]
+    op: Op,
     #[command(flatten)]
     job: Job,
-    /// one_shot, two_shot, ring, tree, hierarchical or nvls [default: the model's choice]
+    /// one_shot, two_shot, ring, tree, hierarchical or nvls, or a list as in WEFTLINE_ALGO [default: the model's choice]
     #[arg(long, value_name = "NAME")]
-    algo: Option<Algorithm>,
+    algo: Option<Algorithms>,
     /// Print one JSON object instead of the table
     #[arg(long)]
     json: bool,
@@ -44,13 +68,26 @@ pub struct Arguments {
     /// The largest size [default: 32M, or the smallest if that is more]
     #[arg(short = 'e', long, value_name = "SIZE")]
     maxbytes: Option<Bytes>,
-    /// The factor between sizes
-    #[arg(short = 'f', long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..))]
-    stepfactor: u32,
-    /// Timed calls per size
+    /// The step between sizes, unless a factor is given
+    #[arg(short = 'i', long, value_name = "SIZE")]
+    stepbytes: Option<Bytes>,
+    /// The factor between sizes [default: 2]
+    #[arg(short = 'f', long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    stepfactor: Option<u32>,
+    /// Timed iterations per size
     #[arg(short = 'n', long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     iters: u32,
-    /// Calls before the timed ones
+    /// Calls per iteration, which are issued as one group. Each has buffers of its own
+    #[arg(short = 'm', long, alias = "agg_iters", value_name = "N", default_value_t = 1,
+        value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    agg_iters: u32,
+    /// Iterations whose results are checked, each on new data
+    #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
+    check: u32,
+    /// Whose time is reported: 0 rank 0's, 1 the ranks' mean, 2 the least, 3 the greatest
+    #[arg(short = 'a', long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=3))]
+    average: u8,
+    /// Iterations before the timed ones
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value_t = 5)]
     warmup_iters: u32,
     /// The element type, by our name (f32, bf16, i8, ...) or by nccl-tests' (float, half, ...), or "all"
@@ -111,10 +148,21 @@ impl Arguments {
         if first > last {
             return Err(Error::invalid(format!("the smallest size, {first}, is above the largest, {last}")));
         }
-        let next = |size: &Bytes| {
-            if size.0 == 0 { Some(Bytes(1)) } else { size.0.checked_mul(self.stepfactor as usize).map(Bytes) }
+        if self.op.collective == Collective::Barrier {
+            return Ok(vec![Bytes(0)]);
+        }
+        let next = |size: &Bytes| match (self.stepfactor, self.stepbytes) {
+            (None, Some(step)) => size.0.checked_add(step.0).map(Bytes),
+            _ if size.0 == 0 => Some(Bytes(1)),
+            (factor, _) => size.0.checked_mul(factor.unwrap_or(2) as usize).map(Bytes),
         };
-        Ok(std::iter::successors(Some(first), next).take_while(|&size| size <= last).collect())
+        let sizes = std::iter::successors(Some(first), next).take_while(|&size| size <= last);
+        Some(Vec::from_iter(sizes.take(MOST_SIZES + 1))).filter(|sizes| sizes.len() <= MOST_SIZES).ok_or_else(
+            || {
+                Error::invalid(format!("there are more than {MOST_SIZES} sizes from {first} to {last}"))
+                    .with_hint("give -i a larger step")
+            },
+        )
     }
 }
 
@@ -127,7 +175,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         )));
     }
     ranks.run(
-        arguments.algo.into_iter().fold(Builder::new(), Builder::algorithm),
+        arguments.algo.into_iter().fold(Builder::new(), Builder::algorithms),
         |communicator, is_thread| {
             let mut report = Report::new(arguments, communicator, is_thread);
             measure::all(arguments, &sizes, communicator, &mut report)?;

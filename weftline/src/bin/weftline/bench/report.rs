@@ -2,16 +2,21 @@
 
 use serde::Serialize;
 use weftline::hal::links::LinkKind;
-use weftline::{Algorithm, Collective, Communicator, DataType, Error, Operator, Rank, Result};
+use weftline::{Algorithm, Communicator, DataType, Error, Operator, Rank, Result};
 
 use super::Arguments;
 use super::case::Case;
 use crate::print;
 
+pub const PERCENTILES: [usize; 3] = [50, 90, 99];
+
 #[derive(Clone, Copy)]
 pub struct Measurement {
     pub seconds: f64,
-    pub wrong: u64,
+    /// In seconds. Only calls out of place have them.
+    pub percentiles: Option<[f64; 3]>,
+    /// `None` if nothing was checked.
+    pub wrong: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -19,7 +24,7 @@ struct Figures {
     time_us: f64,
     algbw_gbs: f64,
     busbw_gbs: f64,
-    wrong: u64,
+    wrong: Option<u64>,
 }
 
 /// The figures at the top are those out of place, except that `wrong` counts both forms.
@@ -33,12 +38,15 @@ struct Row {
     algo: Algorithm,
     #[serde(flatten)]
     figures: Figures,
+    p50_us: f64,
+    p90_us: f64,
+    p99_us: f64,
     in_place: Option<Figures>,
 }
 
 #[derive(Serialize)]
 pub struct Report {
-    op: Collective,
+    op: &'static str,
     backend: String,
     device: String,
     /// "none" if every pair of ranks has a link.
@@ -68,16 +76,22 @@ impl Report {
             _ => Format::Silent,
         };
         let (info, topology) = (communicator.device().info(), communicator.topology());
-        let (op, ranks, net) = (arguments.op, communicator.size(), communicator.network().unwrap_or("none"));
+        let (op, ranks, net) =
+            (arguments.op.name(), communicator.size(), communicator.network().unwrap_or("none"));
         let buffers = ["ordinary", "registered", "window"][usize::from(arguments.local_register)];
         let form = if threads { "threads" } else { "processes" };
         let mut heading = format!(
-            "# {op}: {ranks} ranks as {form}, backend {}, {}, network {net}\n# {buffers} buffers, {} warm-up and {} timed calls",
+            "# {op}: {ranks} ranks as {form}, backend {}, {}, network {net}\n# {buffers} buffers, {} warm-up and {} timed iterations",
             info.backend, info.name, arguments.warmup_iters, arguments.iters
         );
+        if arguments.agg_iters > 1 {
+            heading += &format!(" of {} grouped calls", arguments.agg_iters);
+        }
         if arguments.cudagraph > 0 {
             heading += &format!(" in a graph, replayed {} times", arguments.cudagraph);
         }
+        let whose = ["rank 0's", "the ranks' mean", "the ranks' least", "the ranks' greatest"];
+        heading += &format!("; times are per call, and {}", whose[usize::from(arguments.average)]);
         if topology.ranks().skip(1).any(|rank| topology.link(Rank(0), rank).kind == LinkKind::SameDevice) {
             heading +=
                 "\n# Ranks share a GPU, so these times measure the protocol and the kernel, not a link.";
@@ -89,28 +103,40 @@ impl Report {
         }
         let columns = format!("{:>10} {:>8} {:>8} {:>6}", "time", "algbw", "busbw", "#wrong");
         let units = format!("{:>10} {:>8} {:>8} {:>6}", "(us)", "(GB/s)", "(GB/s)", "");
-        heading += &format!("\n#\n#{:59} {:^35} {:^35}", "", "out-of-place", "in-place");
         heading += &format!(
-            "\n#{:>11} {:>12} {:>7} {:>7} {:>5} {:>12} {columns} {columns}",
+            "\n#\n#{:59} {:^35} {:^35} {:^32}",
+            "", "out-of-place", "in-place", "out-of-place, one at a time"
+        );
+        let percentiles = PERCENTILES.map(|percent| format!(" {:>10}", format!("p{percent}"))).concat();
+        heading += &format!(
+            "\n#{:>11} {:>12} {:>7} {:>7} {:>5} {:>12} {columns} {columns}{percentiles}",
             "size", "count", "type", "redop", "root", "algo"
         );
-        heading += &format!("\n#{:>11} {:>12} {:34} {units} {units}", "(B)", "(elements)", "");
+        heading += &format!(
+            "\n#{:>11} {:>12} {:34} {units} {units}{}",
+            "(B)",
+            "(elements)",
+            "",
+            format!(" {:>10}", "(us)").repeat(PERCENTILES.len())
+        );
         let (backend, device) = (info.backend.clone(), info.name.clone());
         Self { op, backend, device, net: net.into(), ranks, threads, results: Vec::new(), heading, format }
     }
 
     pub fn add(
         &mut self,
-        case: Case,
+        case: &Case,
         algo: Algorithm,
         out_of_place: Measurement,
         in_place: Option<Measurement>,
     ) -> Result<()> {
         let bytes = case.size().0;
-        let figures = |Measurement { seconds, wrong }| {
+        let figures = |Measurement { seconds, wrong, .. }| {
             let algbw_gbs = bytes as f64 / seconds / 1e9;
             Figures { time_us: seconds * 1e6, algbw_gbs, busbw_gbs: algbw_gbs * case.bus_factor(), wrong }
         };
+        let [p50_us, p90_us, p99_us] =
+            out_of_place.percentiles.unwrap_or_default().map(|seconds| seconds * 1e6);
         let mut row = Row {
             bytes,
             count: case.count,
@@ -119,6 +145,9 @@ impl Report {
             root: case.collective.is_rooted().then_some(case.root),
             algo,
             figures: figures(out_of_place),
+            p50_us,
+            p90_us,
+            p99_us,
             in_place: in_place.map(figures),
         };
         if self.format == Format::Table {
@@ -127,14 +156,14 @@ impl Report {
             }
             print(&row.line())?;
         }
-        row.figures.wrong += in_place.map_or(0, |measurement| measurement.wrong);
+        row.figures.wrong = [Some(out_of_place), in_place].into_iter().flatten().map(|form| form.wrong).sum();
         self.results.push(row);
         Ok(())
     }
 
     /// Prints what is left, and says whether every element was right.
     pub fn finish(self) -> Result<bool> {
-        let wrong: u64 = self.results.iter().map(|row| row.figures.wrong).sum();
+        let wrong: Option<u64> = self.results.iter().map(|row| row.figures.wrong).sum();
         match self.format {
             Format::Silent => {}
             Format::Json => {
@@ -143,14 +172,16 @@ impl Report {
             Format::Table => {
                 let all = self.results.iter().flat_map(|row| [Some(row.figures), row.in_place]).flatten();
                 let mean = all.clone().map(|figures| figures.busbw_gbs).sum::<f64>() / all.count() as f64;
-                print(&format!(
-                    "# Out of bounds values : {wrong} {}",
-                    if wrong == 0 { "OK" } else { "FAILED" }
-                ))?;
+                let verdict = match wrong {
+                    None => "not checked".into(),
+                    Some(0) => "0 OK".into(),
+                    Some(wrong) => format!("{wrong} FAILED"),
+                };
+                print(&format!("# Out of bounds values : {verdict}"))?;
                 print(&format!("# Avg bus bandwidth    : {mean:.3}"))?;
             }
         }
-        Ok(wrong == 0)
+        Ok(wrong.unwrap_or(0) == 0)
     }
 }
 
@@ -158,14 +189,15 @@ impl Row {
     fn line(&self) -> String {
         let columns = |figures: Option<Figures>| match figures {
             Some(Figures { time_us, algbw_gbs, busbw_gbs, wrong }) => {
-                format!("{time_us:10.2} {algbw_gbs:8.2} {busbw_gbs:8.2} {wrong:6}")
+                let wrong = wrong.map_or("N/A".into(), |wrong| wrong.to_string());
+                format!("{time_us:10.2} {algbw_gbs:8.2} {busbw_gbs:8.2} {wrong:>6}")
             }
             None => format!("{0:>10} {0:>8} {0:>8} {0:>6}", "N/A"),
         };
-        let Self { bytes, count, r#type, algo, .. } = self;
+        let Self { bytes, count, r#type, algo, p50_us, p90_us, p99_us, .. } = self;
         let (redop, root) = (self.redop.map_or("none", Operator::name), self.root.map_or(-1, i64::from));
         format!(
-            "{bytes:12} {count:12} {type:>7} {redop:>7} {root:5} {algo:>12} {} {}",
+            "{bytes:12} {count:12} {type:>7} {redop:>7} {root:5} {algo:>12} {} {} {p50_us:10.2} {p90_us:10.2} {p99_us:10.2}",
             columns(Some(self.figures)),
             columns(self.in_place)
         )
