@@ -1,7 +1,7 @@
 // Transfers whose source is the multicast address, which the switch reduces.
 //
 // A slot starts and ends on a multiple of 16 bytes, so the switch is always asked for whole words, and what lies
-// past a ragged tail is never stored in a caller's buffer.
+// past a ragged tail is never stored in a caller's buffer. Symmetric buffers are offered only if they have no such tail.
 #pragma once
 #include <multimem.cuh>
 

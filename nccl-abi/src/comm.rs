@@ -52,7 +52,7 @@ pub struct State {
     started: u64,
     ended: u64,
     /// The registrations by handle, each with whether it is a window.
-    pub registrations: HashMap<usize, (Registration, bool)>,
+    pub registrations: HashMap<usize, (Arc<Registration>, bool)>,
     pub operators: HashMap<c_int, (DataType, Factor)>,
 }
 

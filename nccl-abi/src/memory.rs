@@ -1,16 +1,17 @@
 //! Allocating memory that peers can map, and registering it.
 //!
 //! Without NCCL's device interface, all that a window can do is make collectives copy nothing. A
-//! registration does just that, so a window is one, under a handle of another kind.
+//! registration does just that, so a window is one, under a handle of another kind. Behind a switch with multicast, the
+//! ranks also bind their symmetric windows together.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use weftline::hal::memory::Mapping;
-use weftline::{Address, Bytes, Error, Features, Result};
+use weftline::{Address, Bytes, Error, Features, Registration, Result};
 
-use crate::boundary::{Out, exports, lock, required};
+use crate::boundary::{Code, Out, exports, lock, required};
 use crate::comm::{Comm, CommId, new_handle};
 use crate::settings;
 
@@ -24,20 +25,21 @@ unsafe fn register(
     size: usize,
     out: Out<'_, usize>,
     is_window: bool,
-) -> Result<()> {
+) -> Result<Option<Arc<Registration>>> {
     let out = required(out, "the place for the handle")?.write(0);
     let comm = Comm::get(comm)?;
     // There is nothing to register in an empty buffer, and the null handle stands for that.
-    if size > 0 {
-        // SAFETY: the caller's promise.
-        let registration = unsafe { comm.communicator()?.register(Address::of(buffer), Bytes(size)) }?;
-        if let Err(reason) = registration.zero_copy() {
-            tracing::info!("calls on the {size} bytes at {buffer:p} will be staged: {reason}");
-        }
-        *out = new_handle();
-        comm.state().registrations.insert(*out, (registration, is_window));
+    if size == 0 {
+        return Ok(None);
     }
-    Ok(())
+    // SAFETY: the caller's promise.
+    let registration = Arc::new(unsafe { comm.communicator()?.register(Address::of(buffer), Bytes(size)) }?);
+    if let Err(reason) = registration.zero_copy() {
+        tracing::info!("calls on the {size} bytes at {buffer:p} will be staged: {reason}");
+    }
+    *out = new_handle();
+    comm.state().registrations.insert(*out, (registration.clone(), is_window));
+    Ok(Some(registration))
 }
 
 fn deregister(comm: CommId, handle: usize, is_window: bool) -> Result<()> {
@@ -88,16 +90,24 @@ exports! {
 
     fn ncclCommRegister(comm: CommId, buffer: *const c_void, size: usize, handle: Out<'_, usize>) {
         // SAFETY: the crate's contract.
-        unsafe { register(comm, buffer, size, handle, false) }
+        unsafe { register(comm, buffer, size, handle, false) }.map(drop)
     }
 
     fn ncclCommDeregister(comm: CommId, handle: usize) {
         deregister(comm, handle, false)
     }
 
-    fn ncclCommWindowRegister(comm: CommId, buffer: *const c_void, size: usize, window: Out<'_, usize>, _flags: c_int) {
+    fn ncclCommWindowRegister(comm: CommId, buffer: *const c_void, size: usize, window: Out<'_, usize>, flags: c_int) {
+        const SYMMETRIC: c_int = 1;
         // SAFETY: the crate's contract.
-        unsafe { register(comm, buffer, size, window, true) }
+        let (registration, comm) = (unsafe { register(comm, buffer, size, window, true) }?, Comm::get(comm)?);
+        if flags & SYMMETRIC == 0 || comm.communicator()?.multicast().is_err() {
+            return Ok(Code::Success);
+        }
+        comm.start(move |ticket| {
+            let verdict = ticket.communicator()?.bind_multicast(registration.as_deref())?;
+            Ok(verdict.unwrap_or_else(|reason| tracing::info!("NVLS will stage calls on a window: {reason}")))
+        })
     }
 
     fn ncclCommWindowDeregister(comm: CommId, window: usize) {

@@ -47,6 +47,9 @@ bool look_up_switched(uint64_t address) {
     std::lock_guard lock(memory_mutex);
     Range* range = range_at(address);
     if (!range || !range->is_multicast() || range->rights_of(*running.context) != READ_WRITE) return false;
+    // A process with one rank uses its scratch's object first, in the trial at set-up.
+    static uint64_t first = range->start;
+    if (range->start != first) note_use("later_multicast_object");
     switched = {range->start, range->size, range->backing->label, {}};
     for (int member = 0; member < switched.label->members; member++) switched.replicas[member] = replica_of(*range, member);
     return true;

@@ -2,13 +2,13 @@
 //!
 //! The handshake opens the buffers, and flags close them: no rank leaves while a peer may still use its
 //! buffers. A rank that fails cannot wait for those flags, and its caller may reuse the buffers at once.
-//! The two [`Form`]s differ in what keeps that safe.
+//! The [`Form`]s differ in what keeps that safe.
 
 use weftline_hal_core::plan::{Action, Flag, Lane, Part, Place, Plan, StepKinds, Transfer, Turn};
 use weftline_hal_core::{Collective, LocalRank, Rank};
 
-use super::Request;
 use super::builder::Steps;
+use super::{Arrange, Arrangement, Request};
 
 /// The flag of a rank that has finished with its peers' buffers.
 const DONE: u8 = 0;
@@ -24,12 +24,22 @@ pub(crate) enum Form {
     /// Ranks only read each other's buffers, and succeed only once each owner has confirmed that it stayed until
     /// they were done. A peer can then be stopped at any instruction, for any time, and do no harm.
     Pull,
+    /// The switch reads all inputs and writes all outputs. A failing executor waits as in [`Self::Push`]. A rank that is
+    /// killed also drops out of the switch's sums without a sign, so each owner confirms that it stayed.
+    Multicast,
 }
 
 impl Form {
-    /// The fastest form that executors with these steps can run.
-    pub fn of(steps: StepKinds) -> Self {
-        if steps.contains(StepKinds::PEER_WRITES) { Self::Push } else { Self::Pull }
+    /// The fastest form that executors with these steps can run in place of `arrangement`, with the same rounding.
+    pub fn of(arrangement: Arrangement, steps: StepKinds) -> Option<Self> {
+        match arrangement {
+            _ if !steps.contains(StepKinds::DIRECT) => None,
+            Arrangement::Nvls(_) => {
+                steps.contains(StepKinds::SYMMETRIC | StepKinds::PEER_WRITES).then_some(Self::Multicast)
+            }
+            _ if !arrangement.folds_in_order() => None,
+            _ => Some(if steps.contains(StepKinds::PEER_WRITES) { Self::Push } else { Self::Pull }),
+        }
     }
 
     /// Whether this form has a plan for the call. To share a rooted reduction, ranks must write the root's output.
@@ -41,6 +51,7 @@ impl Form {
     pub fn flag_hops(self, collective: Collective, parts: u32) -> u32 {
         match self {
             Self::Push => 1,
+            Self::Multicast => 2,
             Self::Pull => 2 + u32::from(passes_parts_on(collective, parts)),
         }
     }
@@ -49,6 +60,11 @@ impl Form {
 /// Whether each rank makes one part of a result that all need.
 fn passes_parts_on(collective: Collective, parts: u32) -> bool {
     matches!(collective, Collective::AllReduce | Collective::Broadcast) && parts > 1
+}
+
+/// Which of the input and the output [`Form::Multicast`] uses through the switch.
+pub(crate) fn multicast_sides(collective: Collective) -> [bool; 2] {
+    [collective.reduces(), collective != Collective::ReduceScatter]
 }
 
 /// Whether the plan is right even if some ranks' buffers overlap in the way that the call allows.
@@ -67,7 +83,12 @@ pub(crate) fn plan(form: Form, size: u32, me: Rank, request: &Request, parts: u3
         (0..size).filter_map(|rank| ranks.peer(rank)).map(|peer| Flag { peer, index, guard: None }).collect()
     };
     let (mut steps, mut lag) = (Steps::default(), 0);
-    steps.moves(0, if form == Form::Push { ranks.pushes() } else { ranks.pulls() });
+    let transfers = match form {
+        Form::Push => ranks.pushes(),
+        Form::Pull => ranks.pulls(),
+        Form::Multicast => ranks.multicasts(),
+    };
+    steps.moves(0, transfers);
     if form == Form::Pull && passes_parts_on(request.collective, parts) {
         // A chunk is fetched one round after it was made, when it is still in the cache and its flag has come.
         lag = 1;
@@ -113,6 +134,19 @@ impl Ranks {
             Collective::AllReduce if parts > 1 => self.transfer(own, self.inputs(), outputs()),
             _ => self.pulls(),
         }
+    }
+
+    fn multicasts(&self) -> Vec<Transfer> {
+        let (me, own) = (self.me, self.own_part());
+        let (source, target) = match self.collective {
+            Collective::Broadcast if me != self.root => return Vec::new(),
+            Collective::Broadcast | Collective::AllGather => {
+                (self.input(me, None), Place::MulticastOutput(own))
+            }
+            Collective::ReduceScatter => (Place::MulticastInput(own), self.output(me, None)),
+            _ => (Place::MulticastInput(own), Place::MulticastOutput(own)),
+        };
+        self.transfer(own, vec![source], vec![target])
     }
 
     /// All that this rank takes from the inputs.

@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use weftline_hal_core::exec::channel::Channels;
-use weftline_hal_core::exec::{Call, Keep, Parts, PeerArguments, Scalar, Span, Work};
-use weftline_hal_core::plan::{Direction, Plan};
+use weftline_hal_core::exec::{Call, Parts, PeerArguments, Scalar, Span, Work};
+use weftline_hal_core::plan::{Direction, Plan, StepKinds};
 use weftline_hal_core::{
     Address, Algorithm, Collective, Count, DataType, Error, LocalRank, Operator, Rank, Result, Signature,
 };
 
 use super::Caller;
-use super::arguments::{Sides, overlap};
+use super::arguments::overlap;
 use super::buffers::{Buffers, Side};
 use super::fuse::{self, Checked};
+use super::offer::{offer_buffers, offer_symmetric_buffers};
 use super::operation::{Division, Kind, Operation, Reduction};
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
@@ -300,7 +301,10 @@ impl LaunchBuilder {
             (work.call.peers, work.call.lists_results) = (PeerArguments::Counts(pairs), true);
         } else if let Some(direct) =
             schedule.direct.as_ref().filter(|_| schedule.direct_in_place || !sides.in_place)
-            && offer_buffers(&mut work, caller, sides, local_ranks().len(), &mut self.work_list)
+            && match direct.plan.needs().contains(StepKinds::SYMMETRIC) {
+                true => offer_symmetric_buffers(&mut work, caller, sides),
+                false => offer_buffers(&mut work, caller, sides, local_ranks().len(), &mut self.work_list),
+            }
         {
             work.direct = Some(direct.clone());
         }
@@ -366,35 +370,6 @@ pub(super) fn copy_work(
     let schedule = planner.copy(data_type, source.count);
     let signature = plain_signature(collective, data_type, source.count, schedule);
     Ok(plain_work(schedule, Geometry::bare_channels(geometry.channels, 0), signature, source.address, target))
-}
-
-/// Tells the local ranks where they see this rank's buffers, if all that it uses are registered.
-fn offer_buffers(
-    work: &mut Work,
-    caller: &Caller<'_>,
-    sides: &Sides,
-    local_ranks: usize,
-    work_list: &mut WorkList,
-) -> bool {
-    let (sides, data_type) = ([sides.input, sides.output], work.call.signature.data_type);
-    let found = {
-        let registry = lock(&caller.memory.registry);
-        if registry.is_empty() {
-            return false;
-        }
-        sides.map(|side| registry.find(side.address, side.size(data_type)).filter(|_| side.count.0 != 0))
-    };
-    if sides.iter().zip(&found).any(|(side, entry)| side.count.0 != 0 && entry.is_none()) {
-        return false;
-    }
-    let view = |local_rank, side: usize| {
-        found[side].as_ref().map_or(0, |entry| entry.view(local_rank, sides[side].address))
-    };
-    let mut views = work_list.spare_pairs();
-    views.extend((0..local_ranks).map(|local_rank| [view(local_rank, 0), view(local_rank, 1)]));
-    work.call.peers = PeerArguments::Buffers(views);
-    work.keep = found.map(|entry| entry.map(|entry| entry as Keep));
-    true
 }
 
 impl GroupPosition {

@@ -5,6 +5,7 @@ mod buffers;
 mod crew;
 mod fuse;
 mod lower;
+mod offer;
 mod one_sided;
 mod operation;
 mod pairs;

@@ -83,12 +83,13 @@ impl Machine<'_> {
     ) -> Result<(), Flaw> {
         let Transfer { sources, targets, finishes, weights, .. } = transfer;
         Defect::Malformed.when(sources.is_empty() || targets.is_empty(), "a transfer lacks an end")?;
-        let (places, multicast_load) = if let [Place::Multicast(slot)] = sources[..] {
-            self.multicast_loads += 1;
-            (self.copies(context, slot)?.collect(), Some(self.multicast_loads))
-        } else {
-            (sources.clone(), None)
-        };
+        let (places, multicast_load) =
+            if let [all @ (Place::Multicast(_) | Place::MulticastInput(_))] = sources[..] {
+                self.multicast_loads += 1;
+                (self.copies(context, all)?.collect(), Some(self.multicast_loads))
+            } else {
+                (sources.clone(), None)
+            };
         let values = places.into_iter().map(|place| self.read(context, place, access));
         let values = values.collect::<Result<Vec<_>, _>>()?;
         let mut value = Value::fold(&values, multicast_load)?;
@@ -125,7 +126,9 @@ impl Machine<'_> {
                 let slot = self.idle_staging_slot(context, slot)?;
                 self.states[me.index()].staging.read(slot, access)
             }
-            Place::Multicast(_) => Err(Defect::Malformed.because("a multicast load must be the only source")),
+            Place::Multicast(_) | Place::MulticastInput(_) => {
+                Err(Defect::Malformed.because("a multicast load must be the only source"))
+            }
             _ => unreachable!("no algorithm writes {place:?}"),
         }
     }
@@ -163,19 +166,27 @@ impl Machine<'_> {
                 let slot = self.idle_staging_slot(context, slot)?;
                 self.states[context.me.index()].staging.write(slot, access, value.clone())
             }
-            Place::Multicast(slot) => {
-                self.copies(context, slot)?.try_for_each(|place| self.write(context, place, access, value))
+            Place::Multicast(_) | Place::MulticastOutput(_) => {
+                self.copies(context, place)?.try_for_each(|place| self.write(context, place, access, value))
             }
             _ => unreachable!("no algorithm writes {place:?}"),
         }
     }
 
-    /// The scratch slots of all local ranks that a multicast slot stands for.
-    fn copies(&self, context: Context<'_>, slot: Slot) -> Result<impl Iterator<Item = Place> + use<>, Flaw> {
+    /// The places at all local ranks that a multicast place stands for.
+    fn copies(&self, context: Context<'_>, all: Place) -> Result<impl Iterator<Item = Place> + use<>, Flaw> {
         let domain = self.environment.topology.domain_of(context.me);
         Defect::Malformed.when(!domain.has_multicast(), "the domain has no multicast")?;
-        Ok((0..domain.ranks().len() as u16)
-            .map(move |owner| Place::Scratch { owner: LocalRank(owner), slot }))
+        let me = self.environment.topology.local_rank(context.me);
+        Ok((0..domain.ranks().len() as u16).map(LocalRank).map(move |owner| {
+            let peer = (owner != me).then_some(owner);
+            match all {
+                Place::MulticastInput(part) => Place::Input { peer, part: Some(part) },
+                Place::MulticastOutput(part) => Place::Output { peer, part: Some(part) },
+                Place::Multicast(slot) => Place::Scratch { owner, slot },
+                single => single,
+            }
+        }))
     }
 
     /// The owner of a buffer, the buffer, and the chunk's address.

@@ -1,6 +1,6 @@
 //! The calls that make buffers, registrations and windows.
 
-use weftline_hal_core::{Address, Bytes, Element, Result};
+use weftline_hal_core::{Address, Bytes, Capability, Element, Result};
 
 use super::Communicator;
 use crate::memory::{Buffer, Registration, Window};
@@ -19,6 +19,13 @@ impl Communicator {
     pub unsafe fn register(&self, address: Address, size: Bytes) -> Result<Registration> {
         // SAFETY: the caller's promise.
         self.showing(unsafe { self.memory.register(address, size) })
+    }
+
+    /// Binds a registered buffer of every rank to a multicast object, as a window is bound, so that NVLS stages nothing in
+    /// calls that use the same offsets of those buffers. Every rank calls this, with `None` if it has no buffer. If the
+    /// buffers cannot be bound, all ranks get the reason, and their calls work as before.
+    pub fn bind_multicast(&self, registration: Option<&Registration>) -> Result<Capability> {
+        self.showing(self.take_turn().and_then(|_turn| self.memory.bind(registration)))
     }
 
     /// Allocates a window of `len` zeroed elements. Every rank calls this, with the same type and length.

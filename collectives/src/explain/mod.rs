@@ -230,7 +230,7 @@ fn typical_limits(topology: &Topology) -> Limits {
         }
         (limits.piece_size, limits.ll_size) = (Bytes::kib(2), Bytes::kib(64));
         limits.round_size = Bytes::kib(if sharers > 1 { 128 } else { 512 });
-        limits.steps |= StepKinds::POOL;
+        limits.steps |= StepKinds::POOL | StepKinds::SYMMETRIC;
     }
     limits
 }

@@ -4,6 +4,7 @@ mod block;
 mod buffer;
 mod exports;
 mod imports;
+mod multicast;
 mod region;
 mod registration;
 mod window;
@@ -19,6 +20,7 @@ pub(crate) use self::block::{Block, Placement};
 pub use self::buffer::Buffer;
 pub(crate) use self::exports::Exports;
 pub(crate) use self::imports::Imports;
+pub(crate) use self::multicast::Member;
 pub use self::region::Region;
 use self::registration::Registered;
 pub use self::registration::Registration;
@@ -41,6 +43,8 @@ pub(crate) struct MemoryManager {
     pub registry: Mutex<Registry>,
     /// The number of the next window, which is the same on every rank.
     next_window: AtomicU64,
+    /// How many buffers have been offered for multicast, which is also the same.
+    next_multicast: AtomicU64,
 }
 
 impl MemoryManager {
@@ -52,7 +56,7 @@ impl MemoryManager {
         topology: Arc<Topology>,
         disabled: Features,
     ) -> Self {
-        let (registry, next_window) = Default::default();
-        Self { health, windows, imports, device, topology, disabled, registry, next_window }
+        let (registry, next_window, next_multicast) = Default::default();
+        Self { health, windows, imports, device, topology, disabled, registry, next_window, next_multicast }
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, ErrorKind, Result};
 
+use super::multicast::{Alias, Symmetric};
 use super::{Exports, MemoryManager};
 use crate::health::Health;
 use crate::messages::Notice;
@@ -25,12 +26,14 @@ pub struct Registration {
 
 /// The part of a registration that calls in flight keep alive.
 pub(crate) struct Registered {
-    health: Weak<Health>,
+    pub(super) health: Weak<Health>,
     pub(super) number: u64,
-    start: Address,
-    size: Bytes,
+    pub(super) start: Address,
+    pub(super) size: Bytes,
     /// Where each local rank has mapped the start.
-    views: Vec<Address>,
+    pub(super) views: Vec<Address>,
+    /// Set once the buffer is bound to a multicast object. It must be dropped before `memory`.
+    pub(super) symmetric: OnceLock<Symmetric>,
     /// Set when the user drops the registration, after which the addresses may mean other memory.
     retired: AtomicBool,
     /// Owns the range, if the communicator allocated it.
@@ -99,11 +102,23 @@ impl Registry {
 
     /// A live registration that covers the range.
     pub fn find(&self, start: Address, size: Bytes) -> Option<Arc<Registered>> {
+        self.covering(start, size).next()
+    }
+
+    /// One that is also bound to a multicast object, if the range starts on a word of the switch.
+    pub fn find_symmetric(&self, start: Address, size: Bytes) -> Option<(Arc<Registered>, Alias)> {
+        self.covering(start, size).filter(|_| start.0.is_multiple_of(16)).find_map(|entry| {
+            let alias = entry.symmetric.get()?.alias(Bytes((start.0 - entry.start.0) as usize));
+            Some((entry, alias))
+        })
+    }
+
+    fn covering(&self, start: Address, size: Bytes) -> impl Iterator<Item = Arc<Registered>> {
         let covering =
-            self.entries.range(..=(start, u64::MAX)).rev().filter(|(_, (end, _))| start + size <= *end);
+            self.entries.range(..=(start, u64::MAX)).rev().filter(move |(_, (end, _))| start + size <= *end);
         covering
             .filter_map(|(_, (_, entry))| entry.upgrade())
-            .find(|entry| !entry.retired.load(Ordering::Relaxed))
+            .filter(|entry| !entry.retired.load(Ordering::Relaxed))
     }
 }
 
@@ -134,9 +149,17 @@ impl MemoryManager {
             registry.last_number += 1;
             registry.last_number
         };
-        let (views, retired) = (Vec::new(), AtomicBool::new(false));
-        let mut entry =
-            Registered { health: Arc::downgrade(health), number, start, size, views, retired, memory };
+        let (views, symmetric, retired) = Default::default();
+        let mut entry = Registered {
+            health: Arc::downgrade(health),
+            number,
+            start,
+            size,
+            views,
+            symmetric,
+            retired,
+            memory,
+        };
         let local_ranks = self.topology.domain_of(me).ranks();
         let mut share = || -> Result<()> {
             let mut exports = Exports::new(

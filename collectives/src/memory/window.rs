@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::memory::Mapping;
-use weftline_hal_core::{Address, Bytes, DataType, Element, Error, ErrorKind, Rank, Result};
+use weftline_hal_core::{Address, Bytes, Capability, DataType, Element, Error, ErrorKind, Rank, Result};
 
 use super::buffer::{Buffer, Extent, size_of_elements};
 use super::{MemoryManager, Region, Registered, Registration, Windows};
@@ -22,6 +22,7 @@ use crate::proxy::Target;
 pub struct Window<T> {
     pub(crate) state: Arc<WindowState>,
     extent: Extent<T>,
+    multicast: Capability,
     _registration: Registration,
 }
 
@@ -167,7 +168,8 @@ impl MemoryManager {
             })
         });
         let state = bootstrap.vote("opening a window", state.inspect(|state| self.windows.add(state)))??;
-        Ok(Window { state, extent, _registration: registration })
+        let multicast = self.bind(Some(&registration))?;
+        Ok(Window { state, extent, multicast, _registration: registration })
     }
 }
 
@@ -185,6 +187,11 @@ impl<T: Element> Window<T> {
     /// The address of this rank's first element, on its device.
     pub fn address(&self) -> Address {
         self.extent.address
+    }
+
+    /// Whether the window is bound to a multicast object, so that NVLS stages nothing, and if not why.
+    pub fn multicast(&self) -> Capability {
+        self.multicast.clone()
     }
 
     /// Copies `data` from the host to this rank's elements from `offset` on.

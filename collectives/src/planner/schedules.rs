@@ -21,7 +21,7 @@ const PLANS: usize = 512;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum PlanKey {
     Staged(Arrangement, Request, Protocol),
-    Direct(Request, u32),
+    Direct(direct::Form, Request, u32),
     Pair(Rank, Direction, Protocol),
     Copy,
     Handshake,
@@ -61,27 +61,30 @@ impl ScheduleWriter {
             arrangement.plan(&selector.facts, me, &request, &outline, protocol)
         });
         let longest = choice.parts.longest().bytes(data_type);
-        let form = direct::Form::of(selector.limits.steps);
-        let flag_hops = form.flag_hops(shape.collective, outline.parts);
-        let offers_direct = selector.facts.domains == 1
-            && selector.facts.size > 1
-            && selector.limits.steps.contains(StepKinds::DIRECT)
-            && arrangement.folds_in_order()
-            && form.serves(shape.collective, outline.parts)
-            && sizing::direct_us(&selector.facts, &outline, longest, pieces, flag_hops) < predicted_us
-            && !request.is_ragged()
-            && shape.calls == 1
-            && shape.operator != Operator::PreMulSum;
-        let direct = offers_direct.then(|| {
+        let form = direct::Form::of(arrangement, selector.limits.steps).filter(|&form| {
+            let flag_hops = form.flag_hops(shape.collective, outline.parts);
+            // The switch moves whole words, which must not reach into another part, or past the buffer.
+            let has_whole_words = !shape.uneven && shape.count.bytes(data_type).0.is_multiple_of(16);
+            selector.facts.domains == 1
+                && selector.facts.size > 1
+                && form.serves(shape.collective, outline.parts)
+                && (form != direct::Form::Multicast || has_whole_words)
+                && sizing::direct_us(&selector.facts, form, &outline, longest, pieces, flag_hops)
+                    < predicted_us
+                && !request.is_ragged()
+                && shape.calls == 1
+                && shape.operator != Operator::PreMulSum
+        });
+        let direct = form.map(|form| {
             let chunk = sizing::unstaged_chunk(longest, pieces);
-            self.route(PlanKey::Direct(request, outline.parts), chunk, data_type, || {
+            self.route(PlanKey::Direct(form, request, outline.parts), chunk, data_type, || {
                 direct::plan(form, selector.facts.size, me, &request, outline.parts)
             })
         });
         let variant = Arrangement::ALL.iter().take_while(|&&other| other != arrangement).count();
         Ok(Schedule {
             algorithm,
-            direct_in_place: offers_direct && direct::works_in_place(shape.collective, outline.parts),
+            direct_in_place: direct.is_some() && direct::works_in_place(shape.collective, outline.parts),
             digest: digest([variant, protocol as usize, chunk.0, pieces as usize].map(|word| word as u64)),
             staged,
             direct,

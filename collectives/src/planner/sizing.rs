@@ -9,6 +9,7 @@ use weftline_hal_core::exec::{Limits, queue};
 
 use crate::algorithms::Outline;
 use crate::algorithms::builder::Protocol;
+use crate::algorithms::direct::Form;
 use crate::topology_facts::{GBS, TopologyFacts};
 
 /// Every chunk is a multiple of this.
@@ -185,13 +186,16 @@ impl Budget<'_> {
 /// The time of the direct plan: the handshake, the transfers, and the flags. Only the first flags wait for data.
 pub(super) fn direct_us(
     facts: &TopologyFacts,
+    form: Form,
     outline: &Outline,
     longest: Bytes,
     pieces: u32,
     flag_hops: u32,
 ) -> f64 {
     let (load, link) = (&outline.load, &facts.figures);
-    let work = load.local / (link.worker_gbs * GBS * f64::from(pieces));
+    // With multicast, a worker moves only this rank's own part.
+    let local = if form == Form::Multicast { 1.0 } else { load.local };
+    let work = local / (link.worker_gbs * GBS * f64::from(pieces));
     f64::from(1 + flag_hops) * link.latency_us + link.fence_us + longest.0 as f64 * (load.link + work)
 }
 

@@ -1,7 +1,7 @@
-//! Binds each domain's arenas to a multicast object: create, share, join, agree, bind, agree, try, agree.
+//! Binds each domain's arenas to a multicast object, and tries it.
 
 use weftline_hal_core::links::LinkKind;
-use weftline_hal_core::memory::{MulticastBinding, Team};
+use weftline_hal_core::memory::MulticastBinding;
 use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::topology::{Domain, Topology};
 use weftline_hal_core::{Absent, Algorithm, Bytes, Capability, DataType, Error, LocalRank, Operator, Result};
@@ -11,7 +11,7 @@ use super::arena::Arena;
 use super::multicast_trial;
 use super::settings::Agreed;
 use crate::config::{Config, Features};
-use crate::memory::{Imports, Placement};
+use crate::memory::Member;
 
 pub(super) type Reductions = Vec<(DataType, Operator)>;
 
@@ -104,7 +104,15 @@ pub(super) fn bind(
     let common = |a: Reductions, b: Reductions| a.into_iter().filter(|pair| b.contains(pair)).collect();
     let claimed = all.into_iter().flatten().reduce(common).unwrap_or_default();
 
-    let outcome = match stages(setup, topology, arena)? {
+    let allocation =
+        arena.block.allocation().ok_or_else(|| Error::unsupported("the scratch is not virtual memory"));
+    let member = Member {
+        bootstrap: &setup.bootstrap,
+        imports: &setup.imports,
+        memory: setup.device.memory(),
+        topology,
+    };
+    let outcome = match member.bind(allocation.map(|memory| (memory, memory.size())), &arena.views)? {
         Ok(binding) => {
             let address = binding.as_ref().map(|binding| binding.address());
             multicast_trial::run(setup, topology, arena, address, claimed)?
@@ -116,47 +124,4 @@ pub(super) fn bind(
         tracing::warn!("going without multicast: {error}");
     }
     Ok(outcome.map_err(Absent::from))
-}
-
-fn stages(
-    setup: &Setup,
-    topology: &Topology,
-    arena: &Arena,
-) -> Result<Result<Option<Box<dyn MulticastBinding>>>> {
-    let (local_ranks, memory) = (topology.domain_of(setup.rank).ranks(), setup.device.memory());
-    let allocation =
-        || arena.block.allocation().ok_or_else(|| Error::unsupported("the scratch is not virtual memory"));
-    let create = || -> Result<Box<dyn Team>> {
-        let (multicast, size) = (memory.multicast()?, allocation()?.size());
-        let team = match Placement::of(topology, setup.rank) {
-            Placement::Fabric => multicast.create_across_hosts(local_ranks.len(), size)?,
-            _ => multicast.create(local_ranks.len(), size)?,
-        };
-        local_ranks[1..]
-            .iter()
-            .try_for_each(|&peer| Imports::offer_team(&setup.bootstrap, peer, team.export()?))?;
-        Ok(team)
-    };
-    let (takes_part, leads) = (local_ranks.len() > 1, local_ranks[0] == setup.rank);
-    let created = setup
-        .bootstrap
-        .vote("creating a multicast object", (takes_part && leads).then(create).transpose())?;
-    // The handle is taken whatever the vote, because its descriptor would keep the multicast object alive.
-    let offered = setup.imports.take_team();
-    let created = match created {
-        Ok(created) => created,
-        Err(error) => return Ok(Err(error)),
-    };
-    let join = || -> Result<Box<dyn Team>> {
-        let mut team = created.map_or_else(|| memory.multicast()?.import(offered?), Ok)?;
-        team.join().map(|()| team)
-    };
-    // Binding would wait for ever for a local rank that has failed to join.
-    let mut team =
-        match setup.bootstrap.vote("joining a multicast object", takes_part.then(join).transpose())? {
-            Ok(team) => team,
-            Err(error) => return Ok(Err(error)),
-        };
-    let binding = team.as_mut().map(|team| team.bind(allocation()?, &arena.views));
-    setup.bootstrap.vote("binding to a multicast object", binding.transpose())
 }

@@ -173,6 +173,11 @@ pub enum PeerArguments {
     /// For both ends of a send that goes through the receiver's [pool](super::channel#the-pool): where the pool
     /// starts in an arena, and the size of one worker's share, in bytes.
     Pool([u64; 2]),
+    /// For a direct plan that uses the input and the output through multicast. The first pair *names* the two, and is
+    /// what the header offers. The plan runs only if all local ranks offer the same names, which means that their buffers
+    /// lie at the same offsets of the same multicast objects. The second pair has the multicast addresses. A buffer
+    /// that the plan does not use in this way has 0 in both.
+    Symmetric([[u64; 2]; 2]),
 }
 
 /// A run of elements in a buffer.

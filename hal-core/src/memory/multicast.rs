@@ -2,7 +2,7 @@
 
 use super::{Allocation, Handle};
 use crate::links::LinkKind;
-use crate::{Address, Bytes, DataType, Operator, Result};
+use crate::{Address, Bytes, DataType, Error, Operator, Result};
 
 /// Makes multicast objects.
 pub trait Multicast: Send + Sync {
@@ -30,6 +30,12 @@ pub trait Multicast: Send + Sync {
 
     /// Opens an object that a peer [exported](Team::export).
     fn import(&self, handle: Handle) -> Result<Box<dyn Team>>;
+
+    /// A hold on the allocation that starts at `address` and has at least `size` bytes, so that a caller's memory can be
+    /// [bound](Team::bind). Only a backend that runs [`StepKinds::SYMMETRIC`](crate::plan::StepKinds) is asked.
+    fn allocation_at(&self, _address: Address, _size: Bytes) -> Result<Box<dyn Allocation>> {
+        Err(Error::unsupported("the backend binds only its own scratch to multicast objects"))
+    }
 }
 
 /// One rank's hold on a multicast object. Every rank joins before any rank binds.

@@ -136,5 +136,7 @@ bitflags::bitflags! {
         const PEER_WRITES = 1 << 6;
         /// Sends whose [`Place::Scratch`] is in the receiver's [pool](crate::exec::channel#the-pool).
         const POOL = 1 << 7;
+        /// [`Place::MulticastInput`] and [`Place::MulticastOutput`].
+        const SYMMETRIC = 1 << 8;
     }
 }

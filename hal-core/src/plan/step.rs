@@ -86,6 +86,11 @@ pub enum Place {
     /// The same scratch slot of every local rank, this rank included. As a source it is their reduction,
     /// and must be the only source. As a target it writes them all.
     Multicast(Slot),
+    /// A part of the input of every local rank, as their reduction. It must be the only source. Like the next, it
+    /// needs [symmetric](crate::exec::PeerArguments::Symmetric) buffers.
+    MulticastInput(Part),
+    /// A part of the output of every local rank, as a target.
+    MulticastOutput(Part),
     /// This rank's network staging.
     Staging(Slot),
 }
@@ -120,7 +125,9 @@ impl Transfer {
     }
 
     fn writes_a_peer(&self) -> bool {
-        self.targets.iter().any(|place| matches!(place, Place::Output { peer: Some(_), .. }))
+        self.targets
+            .iter()
+            .any(|place| matches!(place, Place::Output { peer: Some(_), .. } | Place::MulticastOutput(_)))
     }
 }
 
@@ -217,6 +224,9 @@ impl Action {
                     Place::Input { .. } | Place::Output { .. } | Place::Scratch { .. } => StepKinds::BASIC,
                     Place::Ll { .. } => StepKinds::PACKETS,
                     Place::Multicast(_) => StepKinds::MULTICAST,
+                    Place::MulticastInput(_) | Place::MulticastOutput(_) => {
+                        StepKinds::DIRECT | StepKinds::MULTICAST | StepKinds::SYMMETRIC
+                    }
                     Place::Staging(_) => StepKinds::NETWORK,
                 })
                 .chain(transfers.iter().any(Transfer::writes_a_peer).then_some(StepKinds::PEER_WRITES))

@@ -164,7 +164,13 @@ impl Endpoint for Proxy<dyn Endpoint> {
     }
 
     unsafe fn lend(&mut self, direction: Direction, peer: Rank, request: Request, loan: Loan) -> Result<()> {
-        self.0.start_loan(direction == Direction::Send, peer, request, Address::of(loan.data.as_ptr()), loan.size)
+        self.0.start_loan(
+            direction == Direction::Send,
+            peer,
+            request,
+            Address::of(loan.data.as_ptr()),
+            loan.size,
+        )
     }
 
     fn poll(&mut self, finished: &mut Vec<Completion>) -> Result<()> {

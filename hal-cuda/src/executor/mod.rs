@@ -90,7 +90,7 @@ impl Executor for CudaExecutor {
             | StepKinds::POOL
             | StepKinds::NETWORK
             | StepKinds::COUNTERS;
-        limits.steps.set(StepKinds::MULTICAST, self.0.gpu.architecture >= 90);
+        limits.steps.set(StepKinds::MULTICAST | StepKinds::SYMMETRIC, self.0.gpu.architecture >= 90);
         limits.blocking = false;
         limits.workers = blocks;
         limits.parallelism = blocks;

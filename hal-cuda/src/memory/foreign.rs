@@ -54,7 +54,7 @@ fn obstacle(context: &Context, address: Address) -> Result<Option<&'static str>>
 }
 
 /// The start and length of each allocation that holds part of a buffer in device memory.
-fn blocks(context: &Context, address: Address, size: Bytes) -> Result<Vec<(Address, Bytes)>> {
+pub fn blocks(context: &Context, address: Address, size: Bytes) -> Result<Vec<(Address, Bytes)>> {
     let (mut blocks, mut next) = (Vec::new(), address);
     while blocks.is_empty() || next < address + size {
         let (mut base, mut length) = (0, 0);

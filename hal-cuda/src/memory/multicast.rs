@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::memory::{
-    Access, Allocation, Handle, Mapping, Multicast, MulticastBinding, Reservation, Team,
+    Access, Allocation, Handle, Mapping, Multicast, MulticastBinding, Origin, Reservation, Team,
 };
 use weftline_hal_core::{Address, Bytes, DataType, Error, Operator, Result};
 
 use super::allocation::CudaAllocation;
+use super::foreign;
 use super::vmm::CudaReservation;
 use crate::context::Context;
 use crate::sys::{self, MulticastProperties};
@@ -66,7 +67,7 @@ impl Multicast for CudaMulticast {
         link == LinkKind::NvSwitch
     }
 
-    /// The least. The recommended one can be 512 MiB, which is eight times the default scratch.
+    /// The least. The recommended one can be 512 MiB, which is more than the default scratch.
     fn granularity(&self, ranks: usize) -> Result<Bytes> {
         let (asked, mut size) = (properties(ranks, Bytes::mib(2), sys::HANDLE_DESCRIPTOR), 0);
         let _entered = self.0.enter()?;
@@ -89,6 +90,16 @@ impl Multicast for CudaMulticast {
         let handle_type =
             if handle.descriptor.is_some() { sys::HANDLE_DESCRIPTOR } else { sys::HANDLE_FABRIC };
         Ok(Box::new(CudaTeam { object: Arc::new(CudaAllocation::import(self.0, &handle)?), handle_type }))
+    }
+
+    fn allocation_at(&self, address: Address, size: Bytes) -> Result<Box<dyn Allocation>> {
+        let _entered = self.0.enter()?;
+        match (foreign::classify(self.0, address, size)?, &foreign::blocks(self.0, address, size)?[..]) {
+            (Origin::Virtual { .. }, &[(base, length)]) if base == address => {
+                Ok(Box::new(CudaAllocation::mapped_at(self.0, base, length)?))
+            }
+            _ => Err(Error::unsupported("the buffer is not the start of one allocation of virtual memory")),
+        }
     }
 }
 

@@ -25,7 +25,7 @@ INLINE bool are_buffers_in_use(Channel channel, bool& is_lost) {
         Header header = Header::poll(inbox);
         if (peer == channel.batch.me || !header.is_of(channel.sequence)) continue;
         // One refusal makes every local rank take the staged plan.
-        if (!header.offers()) return is_lost = false;
+        if (!allows_direct(channel, header)) return is_lost = false;
         // Either word says that the peer's transfers are over, and puts them before what this rank does next.
         if (gpu::acquire_if<u64>(inbox + 8, [&](u64) { return header.is_withdrawn(); })) continue;
         if (gpu::acquire_if<u64>(inbox + FLAGS_OFFSET, [&](u64 word) { return channel.has_reached(word, 0); })) continue;

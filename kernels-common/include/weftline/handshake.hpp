@@ -66,6 +66,13 @@ INLINE void send_header(Channel channel, u32 peer, u64 outbox, const u64* offer 
     gpu::flush_stores();
 }
 
+// Whether a peer's header lets the direct plan run. Symmetric buffers must also have the same names as this rank's.
+INLINE bool allows_direct(Channel channel, const Header& header) {
+    if (!HAS_MULTICAST || !(channel.work.flags & SYMMETRIC)) return header.offers();
+    const u64* names = channel.image + channel.work.peers_at;
+    return header.offers() && header.input() == names[INPUT] && header.output() == names[OUTPUT];
+}
+
 INLINE void withdraw_header(Channel channel, u32 peer) { gpu::push<u64>(channel.outbox(peer) + 8, WORD_MASK | channel.sequence << 56); }
 
 // Waits for the header in a mailbox slot. False if it does not come, or shows another call.

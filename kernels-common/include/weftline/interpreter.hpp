@@ -47,7 +47,7 @@ INLINE void release_piece(const Piece& piece) {
 // What the header for `peer` offers, if anything: this rank's buffers, or the worker's share of the pool.
 INLINE const u64* offer_to(Piece& piece, u32 peer) {
     const Work& work = piece.work;
-    if (work.direct.lanes != 0) return piece.image + work.peers_at + 2 * peer;
+    if (work.direct.lanes != 0) return piece.image + work.peers_at + (HAS_MULTICAST && work.flags & SYMMETRIC ? 0 : 2 * peer);
     if (!(work.flags & POOLED) || work.role == SENDER) return nullptr;
     u64* share = piece.peer_buffers[piece.batch.me];
     share[INPUT] = piece.image[work.peers_at] + piece.worker * piece.image[work.peers_at + 1];
@@ -84,7 +84,7 @@ OUTLINE Answer await_headers(Piece& piece) {
         if (peer == piece.batch.me || (piece.work.role == SENDER && !(piece.work.flags & POOLED))) continue;
         Header header;
         if (!await_header<true>(channel, slot, peer, header)) return Answer::FAILED;
-        if (!header.offers()) answer = Answer::STAGED;
+        if (!allows_direct(channel, header)) answer = Answer::STAGED;
         piece.peer_buffers[peer][INPUT] = header.input();
         piece.peer_buffers[peer][OUTPUT] = header.output();
     }

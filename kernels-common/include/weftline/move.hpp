@@ -155,7 +155,7 @@ INLINE bool resolve(const Piece& piece, MoveTable& table, Step step, const u64* 
         bool is_buffer = place.kind() == BUFFER, is_scaled = is_buffer && place.buffer() == INPUT && piece.work.op == PRE_MUL_SUM;
         u64 address = piece.address_of(place, chunk), marks = is_scaled ? Location::IS_SCALED : 0;
         if (place.kind() == LL_SOURCE || place.kind() == LL_TARGET) marks |= Location::IS_LL;
-        if (HAS_MULTICAST && place.kind() == MULTICAST) marks |= Location::IS_MULTICAST;
+        if (HAS_MULTICAST && (place.kind() == MULTICAST || place.kind() == MULTICAST_BUFFER)) marks |= Location::IS_MULTICAST;
         if (is_buffer && chunk.is_one_of_many) marks |= Location::IS_STREAMED;
         table.locations[i - count] = Location::of(address, marks);
         table.writers[i - count] = place.local_rank();

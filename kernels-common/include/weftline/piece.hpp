@@ -62,8 +62,9 @@ struct Piece {
 
     INLINE u64 address_of(Place place, Chunk chunk) const {
         u32 kind = place.kind(), owner = place.local_rank();
-        if (kind == BUFFER) {
+        if (kind == BUFFER || (HAS_MULTICAST && kind == MULTICAST_BUFFER)) {
             u64 base = owner == NOBODY ? buffer(place.buffer()) : peer_buffers[owner][place.buffer()];
+            if (HAS_MULTICAST && kind == MULTICAST_BUFFER) base = image[work.peers_at + 2 + place.buffer()];
             u64 offset = place.part() == NO_PART ? 0 : span(place.part()).offset;
             return base + ((offset + chunk.position) << work.element_shift);
         }

@@ -49,7 +49,7 @@ fn cpu() -> Limits {
 
 fn gpu(workers: u32) -> Limits {
     let mut limits = cpu();
-    limits.steps = limits.steps.union(StepKinds::PEER_WRITES | StepKinds::POOL);
+    limits.steps = limits.steps.union(StepKinds::PEER_WRITES | StepKinds::POOL | StepKinds::SYMMETRIC);
     (limits.workers, limits.parallelism, limits.blocking) = (workers, workers, false);
     (limits.piece_size, limits.ll_size) = (Bytes::kib(4), Bytes::kib(64));
     limits

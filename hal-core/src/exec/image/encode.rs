@@ -11,7 +11,7 @@ codes! {
     /// What a step does.
     ActionCode as Action { Move, Signal, Wait, Post, Settle, Notify, Await, }
     /// Where a place lies.
-    PlaceCode as PlaceKind { Buffer, Scratch, LlSource, LlTarget, Multicast, Staging, }
+    PlaceCode as PlaceKind { Buffer, Scratch, LlSource, LlTarget, Multicast, Staging, MulticastBuffer, }
 }
 
 words! {
@@ -181,6 +181,8 @@ fn place(place: Place, is_source: bool) -> Result<u64> {
         Place::Ll { peer, slot: at } if is_source => (PlaceCode::LlSource, Some(peer), slot(at)),
         Place::Ll { peer, slot: at } => (PlaceCode::LlTarget, Some(peer), slot(at)),
         Place::Multicast(at) => (PlaceCode::Multicast, None, slot(at)),
+        Place::MulticastInput(part) => (PlaceCode::MulticastBuffer, None, buffer(INPUT, Some(part))),
+        Place::MulticastOutput(part) => (PlaceCode::MulticastBuffer, None, buffer(OUTPUT, Some(part))),
         Place::Staging(at) => (PlaceCode::Staging, None, slot(at)),
     };
     PlaceWord { kind: kind as u64, local_rank: local_rank(owner), ..fields }.pack()

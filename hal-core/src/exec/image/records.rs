@@ -34,6 +34,7 @@ bitflags::bitflags! {
         const GATED = 1 << 4;
         const LISTED_RESULTS = 1 << 5;
         const POOLED = 1 << 6;
+        const SYMMETRIC = 1 << 7;
     }
 }
 
@@ -209,6 +210,7 @@ impl<'a> Tables<'a> {
                 PeerArguments::None => &[],
                 PeerArguments::Buffers(pairs) | PeerArguments::Counts(pairs) => pairs,
                 PeerArguments::Pool(pool) => std::slice::from_ref(pool),
+                PeerArguments::Symmetric(pairs) => pairs,
             },
             more_buffers: call.gate.as_slice(),
         }
@@ -239,6 +241,7 @@ impl WorkRecord {
         flags.set(WorkFlags::GATED, call.gate.is_some());
         flags.set(WorkFlags::LISTED_RESULTS, call.listed_results().is_some());
         flags.set(WorkFlags::POOLED, matches!(call.peers, PeerArguments::Pool(_)));
+        flags.set(WorkFlags::SYMMETRIC, matches!(call.peers, PeerArguments::Symmetric(_)));
         let route = |Route { plan, chunk }: &Route| RouteRecord {
             plan_at: 0,
             lanes: plan.lanes().len() as u32,
@@ -310,6 +313,9 @@ impl WorkRecord {
                 _ if flags.contains(WorkFlags::PEER_BUFFERS) => PeerArguments::Buffers(pairs(tables.peers)),
                 _ if flags.contains(WorkFlags::PEER_COUNTS) => PeerArguments::Counts(pairs(tables.peers)),
                 _ if flags.contains(WorkFlags::POOLED) => PeerArguments::Pool(*tables.peers.first()?),
+                _ if flags.contains(WorkFlags::SYMMETRIC) => {
+                    PeerArguments::Symmetric(tables.peers.try_into().ok()?)
+                }
                 _ => PeerArguments::None,
             },
             patient: flags.contains(WorkFlags::PATIENT),

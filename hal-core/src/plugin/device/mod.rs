@@ -126,6 +126,9 @@ interface! {
         ref fn multicast_import(handle: Handle) -> Box<dyn Team> { this.memory().multicast()?.import(handle) }
 
         ref fn limits(sharers: usize) -> Json<Limits> { Ok(Json(this.executor().limits(sharers))) }
+        ref fn multicast_allocation_at(address: Address, size: Bytes) -> Box<dyn Allocation> {
+            this.memory().multicast()?.allocation_at(address, size)
+        }
         ref fn start_session(binding: RawBinding) -> Box<Attached> { this.executor().attach(binding.0).map(Attached::local) }
         ref fn launch(stream: Stream, batches: &[RawBatch], work: &[RawWork]) -> () {
             Attached::launch(this.executor(), stream, batches, work)

@@ -211,6 +211,10 @@ impl Multicast for RemoteDevice {
     fn import(&self, handle: Handle) -> Result<Box<dyn Team>> {
         self.0.multicast_import(handle)
     }
+
+    fn allocation_at(&self, address: Address, size: Bytes) -> Result<Box<dyn Allocation>> {
+        self.0.multicast_allocation_at(address, size)
+    }
 }
 
 #[deny(clippy::missing_trait_methods)]

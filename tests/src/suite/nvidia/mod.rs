@@ -12,6 +12,7 @@ mod nvlink_domain;
 mod pointers;
 mod raw;
 mod stand_in;
+mod symmetric;
 mod troubles;
 
 use crate::harness::Test;
@@ -26,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         looped_multicast::tests(),
         nvlink_domain::tests(),
         machines::tests(),
+        symmetric::tests(),
         troubles::tests(),
         injection::tests(),
     ]

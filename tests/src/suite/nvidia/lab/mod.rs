@@ -39,6 +39,8 @@ pub enum Work {
     OneThread,
     /// Every reduction that a switch has.
     Reductions,
+    /// NVLS on windows. Each process has one rank.
+    Symmetric,
     /// A long sum over this many NICs on each host, whose ranks are one process. The job must plan as its saved
     /// topology does.
     Striped(usize),

@@ -7,6 +7,7 @@ use crate::harness::Suite;
 use crate::model::{Form, Storage};
 use crate::suite::nvidia::looped_multicast::every_reduction;
 use crate::suite::nvidia::stand_in::StandIn;
+use crate::suite::nvidia::symmetric;
 use crate::suite::rails::{Cards, assert_saved_plans};
 use crate::suite::{KIB, MIB, eventually};
 use crate::world::{Setup, World};
@@ -42,7 +43,7 @@ pub(super) fn play(suite: &Suite, driver: &StandIn, job: &Job, process: &Process
     let mut lasting_streams = process.ranks.len();
     if let Ok(communicators) = outcomes.into_iter().collect() {
         let world = World::new(communicators, job.algorithm, false);
-        work(suite, &world, job.work);
+        work(suite, driver, &world, job.work);
         cards.inspect(|cards| cards.assert_fair_shares(suite, &world));
         lasting_streams *= 2;
     }
@@ -70,12 +71,13 @@ fn describe(communicator: &Communicator) -> (Agreed, Vec<weftline::hal::Capabili
     (agreed, topology.ranks().map(|peer| communicator.peer_access(peer)).collect())
 }
 
-fn work(suite: &Suite, world: &World, work: Work) {
+fn work(suite: &Suite, driver: &StandIn, world: &World, work: Work) {
     let mut draw = world.draw(suite);
     let mut cases = match work {
         Work::Least => {
             return world.verify(&[draw.case(Form::AllReduce, DataType::F32, Operator::Sum, 1001)]);
         }
+        Work::Symmetric => return symmetric::play(suite, driver, world),
         Work::Striped(_) => return assert_saved_plans(&world.players[0]),
         Work::Reductions => return world.verify(&every_reduction(suite, world, 1003)),
         Work::Threads | Work::OneThread => draw.several(&Form::ALL, Form::ALL.len(), 0..=8 * KIB),
