@@ -45,6 +45,17 @@ pub struct Region {
     pub key: u64,
     /// What to subtract from a local address to get the address that peers use.
     pub origin: usize,
+    pub is_on_device: bool,
+    exposure: Exposure,
+}
+
+/// What peers may do with registered memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exposure {
+    None,
+    /// They only read it. It is a caller's buffer, which may be removed again.
+    Source,
+    Full,
 }
 
 /// Each object is null until it has been opened.
@@ -208,16 +219,16 @@ impl Port {
         self.owners.push(owner);
     }
 
-    /// Registers memory as far as the provider demands, and for peers to reach if `is_exposed`. The memory is the
+    /// Registers memory as far as the provider demands, and for peers to reach. The memory is the
     /// host's, unless `device` says otherwise.
     ///
     /// # Safety
-    /// The memory must belong to an owner that is [held](Self::hold).
+    /// The memory must belong to an owner that is [held](Self::hold), or be a source that outlasts its sends.
     pub unsafe fn register(
         &mut self,
         data: NonNull<u8>,
         size: usize,
-        is_exposed: bool,
+        exposure: Exposure,
         device: Option<&DeviceMemory>,
     ) -> Result<()> {
         let _pass = sys::pass()?;
@@ -229,8 +240,10 @@ impl Port {
             descriptor: null_mut(),
             key: 0,
             origin,
+            is_on_device: device.is_some(),
+            exposure,
         };
-        let is_exposed = is_exposed && entry.has_rma();
+        let is_exposed = exposure != Exposure::None && entry.has_rma();
         if !is_exposed && !entry.demands(sys::FI_MR_LOCAL) {
             self.regions.push(region);
             return Ok(());
@@ -239,6 +252,9 @@ impl Port {
         if is_exposed {
             access |= sys::FI_READ | sys::FI_REMOTE_READ;
             access |= if self.writes { sys::FI_WRITE | sys::FI_REMOTE_WRITE } else { 0 };
+        }
+        if exposure == Exposure::Source {
+            access &= sys::FI_SEND | sys::FI_WRITE | sys::FI_REMOTE_READ;
         }
         // The key is all that guards the memory, so where we choose it, it is random.
         let key = u64::from_ne_bytes(auth::random()?) >> (65 - 8 * entry.key_size().clamp(1, 8));
@@ -275,12 +291,34 @@ impl Port {
         }
     }
 
+    /// Closes the registration of the source that starts at `start`, if there is one.
+    pub fn remove_source(&mut self, start: usize) {
+        let Ok(_pass) = sys::pass() else { return };
+        self.regions.retain_mut(|region| {
+            if region.exposure != Exposure::Source || region.range.start != start {
+                return true;
+            }
+            // If the provider refuses, the registration is closed with the endpoint, and serves no request until then.
+            region.range = 0..0;
+            !close(&mut region.registration)
+        });
+    }
+
     /// The region that holds a range.
     pub fn region(&self, data: NonNull<u8>, size: usize) -> Result<&Region> {
         let start = data.addr().get();
         let holds = |region: &&Region| region.range.start <= start && start + size <= region.range.end;
         self.regions.iter().find(holds).ok_or_else(|| Error::invalid("a message's memory is not registered"))
     }
+}
+
+/// Closes one of a port's objects, and says whether it is now closed.
+fn close(object: &mut *mut fid) -> bool {
+    // SAFETY: an object that is not null is open, and is not used once it has closed.
+    if !object.is_null() && unsafe { ((*(**object).ops).close)(*object) } == 0 {
+        *object = null_mut();
+    }
+    object.is_null()
 }
 
 impl Drop for Port {
@@ -298,13 +336,6 @@ impl Drop for Port {
         }
         let mut is_taken = LIFECYCLE.lock().unwrap_or_else(PoisonError::into_inner);
         *is_taken &= !self.is_alone;
-        let close = |object: &mut *mut fid| {
-            // SAFETY: an object that is not null is open, and is not used once it has closed.
-            if !object.is_null() && unsafe { ((*(**object).ops).close)(*object) } == 0 {
-                *object = null_mut();
-            }
-            object.is_null()
-        };
         // Closing the endpoint ends the operations that use the registrations, so the endpoint goes first. Some
         // providers refuse to close an endpoint while registrations are bound to it, hence the second round.
         for _ in 0..2 {

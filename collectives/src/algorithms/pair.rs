@@ -1,6 +1,6 @@
 //! The plans that need no algorithm: a send and its receive, a copy, and the bare handshake.
 
-use weftline_hal_core::plan::{Direction, Lane, Part, Place, Plan, Transfer};
+use weftline_hal_core::plan::{Action, Direction, Lane, Part, Place, Plan, Step, Transfer};
 use weftline_hal_core::{Collective, Rank};
 
 use super::builder::{Builder, Port, Protocol, Steps};
@@ -41,6 +41,26 @@ pub(crate) fn plan(
         Direction::Receive => lane.pass(1, Part(0), [Port::Pipe(peer, 0)], [Port::Output]),
     }
     Plan::new(vec![lane.finish()])
+}
+
+/// The pipelined plan of a send over the network, changed so that the NIC reads the input itself. Each piece must have
+/// at least two chunks.
+///
+/// A NIC cannot be stopped when a call fails, and may then read a buffer that the caller is reusing. So a piece's last
+/// chunk is still copied, once the one before it has left. A receive that gets it knows that the others were read in time.
+pub(crate) fn lending(send: &Plan) -> Plan {
+    let mut steps = send.lanes()[0].steps().to_vec();
+    let mut previous = Vec::new();
+    for step in &mut steps {
+        match &step.action {
+            Action::Move(_) => step.last_only = true,
+            Action::Settle(messages) => previous.clone_from(messages),
+            _ => {}
+        }
+    }
+    previous.iter_mut().for_each(|message| message.slot.turn.phase -= message.slot.turn.period as i32);
+    steps.insert(0, Step { action: Action::Settle(previous), lag: 0, last_only: true });
+    Plan::new(vec![Lane::new(steps)])
 }
 
 /// A copy from the input to the output, which also serves every collective of a single rank.

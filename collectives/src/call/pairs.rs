@@ -9,6 +9,7 @@ use super::buffers::Buffers;
 use super::lower::{LaunchBuilder, copy_work, plain_signature, plain_work};
 use super::work_list::Track;
 use crate::geometry::{Geometry, PAIR_TAG};
+use crate::sync::lock;
 
 impl LaunchBuilder {
     pub(super) fn pair(
@@ -40,6 +41,12 @@ impl LaunchBuilder {
         if schedule.is_pooled {
             work.call.peers =
                 PeerArguments::Pool([geometry.pool_at(), geometry.pool].map(|size| size.0 as u64));
+        }
+        if let Some(route) = &schedule.lending
+            && let Some(entry) = lock(&caller.memory.registry).find_source(side.address, side.size(data_type))
+        {
+            (work.staged, work.call.peers) = (route.clone(), PeerArguments::Source);
+            work.keep[0] = Some(entry);
         }
         let size = caller.size as u32;
         let track = match sending {

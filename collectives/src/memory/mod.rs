@@ -30,6 +30,7 @@ pub(crate) use self::window::{Counter, WindowState};
 pub(crate) use self::windows::Windows;
 use crate::config::Features;
 use crate::health::Health;
+use crate::proxy::Sources;
 
 /// Makes one communicator's buffers, registrations and windows.
 pub(crate) struct MemoryManager {
@@ -38,6 +39,7 @@ pub(crate) struct MemoryManager {
     imports: Arc<Imports>,
     device: Arc<dyn Device>,
     topology: Arc<Topology>,
+    sources: Option<Sources>,
     /// What any rank has turned off.
     disabled: Features,
     pub registry: Mutex<Registry>,
@@ -54,9 +56,21 @@ impl MemoryManager {
         imports: Arc<Imports>,
         device: Arc<dyn Device>,
         topology: Arc<Topology>,
+        sources: Option<Sources>,
         disabled: Features,
     ) -> Self {
         let (registry, next_window, next_multicast) = Default::default();
-        Self { health, windows, imports, device, topology, disabled, registry, next_window, next_multicast }
+        Self {
+            health,
+            windows,
+            imports,
+            device,
+            topology,
+            sources,
+            disabled,
+            registry,
+            next_window,
+            next_multicast,
+        }
     }
 }

@@ -6,12 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use weftline_hal_core::exec::Keep;
+use weftline_hal_core::exec::queue::LEAST_MIRRORED;
+use weftline_hal_core::memory::Origin;
 use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, ErrorKind, Result};
 
 use super::multicast::{Alias, Symmetric};
 use super::{Exports, MemoryManager};
 use crate::health::Health;
 use crate::messages::Notice;
+use crate::proxy::Source;
 use crate::sync::lock;
 
 /// A buffer that peers have mapped, so that large calls on it copy nothing.
@@ -34,6 +37,8 @@ pub(crate) struct Registered {
     pub(super) views: Vec<Address>,
     /// Set once the buffer is bound to a multicast object. It must be dropped before `memory`.
     pub(super) symmetric: OnceLock<Symmetric>,
+    /// Set if the NIC can send from the buffer.
+    source: Option<Source>,
     /// Set when the user drops the registration, after which the addresses may mean other memory.
     retired: AtomicBool,
     /// Owns the range, if the communicator allocated it.
@@ -113,6 +118,11 @@ impl Registry {
         })
     }
 
+    /// One from which the NIC can send.
+    pub fn find_source(&self, start: Address, size: Bytes) -> Option<Arc<Registered>> {
+        self.covering(start, size).find(|entry| entry.source.is_some())
+    }
+
     fn covering(&self, start: Address, size: Bytes) -> impl Iterator<Item = Arc<Registered>> {
         let covering =
             self.entries.range(..=(start, u64::MAX)).rev().filter(move |(_, (end, _))| start + size <= *end);
@@ -133,6 +143,16 @@ impl MemoryManager {
         }
         self.device.memory().check(address, size)?;
         self.register_memory(address, size, None)
+    }
+
+    /// Makes a buffer known to the NIC, if that reaches device memory and the buffer is long enough for a lending send.
+    fn add_source(&self, start: Address, size: Bytes) -> Option<Source> {
+        let sources = self.sources.as_ref().filter(|_| size > LEAST_MIRRORED)?;
+        let origin = self.device.memory().classify(start, size).ok();
+        origin.filter(|origin| matches!(origin, Origin::Basic | Origin::Virtual { .. }))?;
+        // SAFETY: the registration holds the result, and calls keep the registration.
+        let source = unsafe { sources.add(start, size) };
+        source.inspect_err(|error| tracing::debug!("sends from {start} will be staged: {error}")).ok()
     }
 
     /// Has every peer of the domain map a range. `memory` owns the range, if the communicator allocated it.
@@ -157,6 +177,7 @@ impl MemoryManager {
             size,
             views,
             symmetric,
+            source: self.add_source(start, size),
             retired,
             memory,
         };
@@ -181,10 +202,13 @@ impl MemoryManager {
         };
 
         let shared = Arc::new(entry);
-        if zero_copy.is_ok() && local_ranks.len() > 1 {
+        let is_mapped = zero_copy.is_ok() && local_ranks.len() > 1;
+        if is_mapped || shared.source.is_some() {
             let entries = &mut lock(&self.registry).entries;
             entries.retain(|_, (_, entry)| entry.strong_count() > 0);
             entries.insert((start, number), (start + size, Arc::downgrade(&shared)));
+        }
+        if is_mapped {
             let mut all = lock(&SHARED);
             all.retain(|entry| entry.strong_count() > 0);
             all.push(Arc::downgrade(&shared));

@@ -73,6 +73,8 @@ pub(crate) struct Schedule {
     pub part_count: u32,
     /// Whether this is a send, or a receive, whose scratch is in the receiver's pool.
     pub is_pooled: bool,
+    /// The route of a send over the network whose input the NIC can read.
+    pub lending: Option<Route>,
     /// Equal on ranks whose schedules fit together.
     pub digest: u64,
     /// The model's time, or 0 for a call that moves nothing between ranks.

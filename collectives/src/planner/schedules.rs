@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use weftline_hal_core::exec::queue::LEAST_MIRRORED;
 use weftline_hal_core::exec::{Parts, Route};
 use weftline_hal_core::plan::{Direction, Plan, StepKinds};
 use weftline_hal_core::{Algorithm, Bytes, Collective, Count, DataType, Error, Operator, Rank, Result};
@@ -23,6 +24,7 @@ enum PlanKey {
     Staged(Arrangement, Request, Protocol),
     Direct(direct::Form, Request, u32),
     Pair(Rank, Direction, Protocol),
+    Lending(Rank),
     Copy,
     Handshake,
 }
@@ -92,6 +94,7 @@ impl ScheduleWriter {
             parts: choice.parts,
             part_count: outline.parts,
             is_pooled: false,
+            lending: None,
             predicted_us,
         })
     }
@@ -142,7 +145,16 @@ impl ScheduleWriter {
         let is_pooled = selector.geometry.pool.0 != 0
             && protocol != Protocol::Ll
             && selector.facts.topology.are_linked(me, peer);
-        Ok(Schedule { predicted_us, is_pooled, ..plain(staged, pieces, count, digest) })
+        let may_lend = direction == Direction::Send
+            && !one_sided
+            && !selector.facts.topology.are_linked(me, peer)
+            && selector.limits.steps.contains(StepKinds::SOURCES)
+            && protocol == Protocol::Pipeline
+            && chunk >= LEAST_MIRRORED
+            && count.bytes(data_type).0.div_ceil(chunk.0) >= 2 * pieces as usize;
+        let lending = may_lend
+            .then(|| self.route(PlanKey::Lending(peer), chunk, data_type, || pair::lending(&staged.plan)));
+        Ok(Schedule { predicted_us, is_pooled, lending, ..plain(staged, pieces, count, digest) })
     }
 
     fn route(
@@ -169,6 +181,7 @@ fn plain(staged: Route, pieces: u32, count: Count, digest: u64) -> Schedule {
         parts,
         part_count: 1,
         is_pooled: false,
+        lending: None,
         digest,
         predicted_us: 0.0,
     }

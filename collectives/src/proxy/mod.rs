@@ -8,6 +8,7 @@ mod call_log;
 mod forecast;
 mod one_sided;
 mod pace;
+mod sources;
 mod traffic;
 
 use std::num::NonZeroU64;
@@ -26,6 +27,7 @@ use self::forecast::Announced;
 pub(crate) use self::forecast::Forecast;
 pub(crate) use self::one_sided::{Target, Targets};
 use self::pace::Pace;
+pub(crate) use self::sources::{Source, Sources};
 use self::traffic::Traffic;
 use crate::geometry::Geometry;
 use crate::health::Health;
@@ -102,6 +104,11 @@ impl Proxy {
     /// What launches must be announced to, unless the backend polls for itself.
     pub fn forecast(&self) -> Option<Forecast> {
         self.forecast.clone()
+    }
+
+    /// Where registered buffers are made known to the NIC, if it reaches device memory.
+    pub fn sources(&self) -> Option<Sources> {
+        self.network.mirror.map(|_| Sources(Arc::downgrade(&self.shared)))
     }
 
     pub fn network(&self) -> Network {

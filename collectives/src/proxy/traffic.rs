@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::queue::{Control, Envelope, Order, RING_ENTRIES, Stamp};
 use weftline_hal_core::exec::status::Stall;
-use weftline_hal_core::net::{Completion, DeviceMemory, Loan, Request};
+use weftline_hal_core::net::{Completion, DeviceMemory, Endpoint, Loan, Request};
 use weftline_hal_core::plan::{Direction, Message};
 use weftline_hal_core::{Address, Bytes, Error, Rank, Result};
 use weftline_hal_support::exit::Pass;
 
 use super::one_sided::INBOX_SIZE;
+use super::sources::SourceList;
 use super::{ProxyContext, RegisteredEndpoint};
 use crate::diagnosis;
 use crate::geometry::{COLLECTIVE_TAG, Geometry, ONE_SIDED_TAG};
@@ -42,6 +43,7 @@ struct Pending {
 
 pub(super) struct Traffic {
     net: RegisteredEndpoint,
+    sources: SourceList,
     context: ProxyContext,
     queue_size: usize,
     /// How many messages have been taken from each queue.
@@ -65,6 +67,7 @@ impl Traffic {
     pub fn new(context: ProxyContext, net: RegisteredEndpoint, geometry: &Geometry) -> Self {
         Self {
             net,
+            sources: SourceList::new(),
             context,
             queue_size: geometry.queue_size.0,
             taken: vec![0; geometry.workers as usize],
@@ -81,6 +84,14 @@ impl Traffic {
 
     pub fn finished_messages(&self) -> u64 {
         self.finished_messages
+    }
+
+    /// The list of sources and their endpoint, unless that must get no more calls.
+    pub fn sources(&mut self) -> Result<(&mut SourceList, &mut dyn Endpoint)> {
+        if self.context.health.status().is_stopped() || self.broken.is_some() {
+            return Err(Error::unsupported("the network has stopped"));
+        }
+        Ok((&mut self.sources, &mut *self.net.endpoint))
     }
 
     /// Moves messages on, and says whether any started or finished.
@@ -134,6 +145,7 @@ impl Traffic {
             self.has_inbox = true;
             self.open_inbox()?;
         }
+        self.sources.tidy(&mut *self.net.endpoint);
         let mut busy = false;
         for queue in 0..self.taken.len() {
             let start = queue * self.queue_size;
@@ -173,8 +185,16 @@ impl Traffic {
             self.pending.push(None);
             self.pending.len() - 1
         });
+        // SAFETY: the slot is the proxy's, and that of a lent chunk starts with its address.
+        let lent = (order.flags & Order::LENT != 0)
+            .then(|| unsafe { self.at::<Address>(at + size_of::<Envelope>()).read() })
+            .map(|address| {
+                NonNull::new(address.pointer()).ok_or_else(|| Error::invalid("a lent chunk is at null"))
+            })
+            .transpose()?;
         let apart = match (order.flags & Order::MIRRORED != 0 && order.size != 0, &self.net.mirror) {
             (false, _) => None,
+            (true, Some(_)) if lent.is_some() => lent,
             (true, Some(mirror)) => {
                 NonNull::new((mirror.address() + Bytes(at + size_of::<Envelope>())).pointer())
             }
@@ -185,10 +205,15 @@ impl Traffic {
         let requests = 1 + u8::from(apart.is_some());
         self.pending[token] = Some(Pending { at, order, stamp, requests, since: None });
         let first = (self.at(at + offset_of!(Envelope, stamp)), token as u64);
-        if order.flags & Order::LENT != 0 {
+        if let Some(data) = lent.filter(|_| apart.is_none()) {
+            let direction =
+                if order.flags & Order::RECEIVE == 0 { Direction::Send } else { Direction::Receive };
             let request =
                 Request { tag: order.tag, data: first.0, size: Bytes(size_of::<Stamp>()), token: first.1 };
-            return self.lend(at, &order, request);
+            let loan = Loan { data, size: Bytes(order.size as usize) };
+            // SAFETY: the worker leaves the stamp and the chunk alone until `done`. A worker that fails first stops the
+            // status, after which the endpoint gets no call.
+            return unsafe { self.net.endpoint.lend(direction, Rank(order.peer), request, loan) };
         }
         for (data, token) in std::iter::once(first).chain(apart.map(|data| (data, token as u64 | APART))) {
             let request = Request { tag: order.tag, data, size: message_size(&order, token), token };
@@ -201,24 +226,6 @@ impl Traffic {
             }?;
         }
         Ok(())
-    }
-
-    /// Starts the message whose envelope is `at`, whose stamp is `request`, and whose chunk is in the caller's buffer.
-    fn lend(&mut self, at: usize, order: &Order, request: Request) -> Result<()> {
-        let direction = if order.flags & Order::RECEIVE == 0 { Direction::Send } else { Direction::Receive };
-        // SAFETY: the slot is the proxy's, and holds the address of a chunk that the worker leaves alone until `done`. A
-        // worker that fails first stops the status, after which the endpoint gets no call.
-        unsafe {
-            let address: Address = self.at(at + size_of::<Envelope>()).read();
-            let data =
-                NonNull::new(address.pointer()).ok_or_else(|| Error::invalid("a lent chunk is at null"))?;
-            self.net.endpoint.lend(
-                direction,
-                Rank(order.peer),
-                request,
-                Loan { data, size: Bytes(order.size as usize) },
-            )
-        }
     }
 
     fn finish(&mut self, Completion { token, peer, size }: Completion) -> Result<()> {

@@ -165,6 +165,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         multicast.as_ref().map(|bound| bound.address()),
     );
     let forecast = proxy.as_ref().and_then(Proxy::forecast);
+    let sources = proxy.as_ref().and_then(Proxy::sources);
     let keep = Arc::new(Resources {
         _proxy: proxy,
         _multicast: multicast,
@@ -206,8 +207,15 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let (health, session, survivors) = (setup.health.clone(), session.into(), dispatcher.survivors.clone());
     let (windows, imports, device) =
         (dispatcher.windows.clone(), setup.imports.clone(), setup.device.clone());
-    let memory =
-        MemoryManager::new(health.clone(), windows, imports, device, topology.clone(), agreed.disabled);
+    let memory = MemoryManager::new(
+        health.clone(),
+        windows,
+        imports,
+        device,
+        topology.clone(),
+        sources,
+        agreed.disabled,
+    );
     let (obstacles, multicast) = (reach.obstacles, has_multicast);
     Ok(Ready {
         health,

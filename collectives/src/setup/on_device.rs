@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::net::{Completion, Endpoint, EndpointOptions, Provider, Request};
-use weftline_hal_core::{Bytes, Device, Error, Rank, Result};
+use weftline_hal_core::{Address, Bytes, Device, Error, Rank, Result};
 
 /// Makes every call with the device current, on whichever thread.
 pub(super) struct OnDevice {
@@ -50,6 +50,19 @@ impl Endpoint for OnDevice {
     unsafe fn register(&mut self, data: NonNull<u8>, size: Bytes, owner: Keep) -> Result<()> {
         // SAFETY: the caller's promise.
         self.call(|endpoint| unsafe { endpoint.register(data, size, owner.clone()) })
+    }
+
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(|endpoint| unsafe { endpoint.add_source(address, size) })
+    }
+
+    fn remove_source(&mut self, address: Address) {
+        // The next poll reports a device that cannot be entered.
+        let _ = self.call(|endpoint| {
+            endpoint.remove_source(address);
+            Ok(())
+        });
     }
 
     unsafe fn send(&mut self, to: Rank, request: Request) -> Result<()> {

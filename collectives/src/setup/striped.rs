@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::net::{Completion, Endpoint, Loan, Request};
 use weftline_hal_core::plan::Direction;
-use weftline_hal_core::{Bytes, Error, Rank, Result};
+use weftline_hal_core::{Address, Bytes, Error, Rank, Result};
 use weftline_hal_support::nics::MOST_RAILS;
 use weftline_hal_support::wait::Backoff;
 
@@ -121,6 +121,17 @@ impl Endpoint for Striped {
         // SAFETY: the caller's promise.
         let register = |endpoint: &mut dyn Endpoint| unsafe { endpoint.register(data, size, owner.clone()) };
         self.rails.iter_mut().try_for_each(|rail| rail.call(register))
+    }
+
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let add = |endpoint: &mut dyn Endpoint| unsafe { endpoint.add_source(address, size) };
+        let outcome = self.rails.iter_mut().try_for_each(|rail| rail.call(add));
+        outcome.inspect_err(|_| self.remove_source(address))
+    }
+
+    fn remove_source(&mut self, address: Address) {
+        self.rails.iter_mut().for_each(|rail| rail.endpoint.remove_source(address));
     }
 
     unsafe fn send(&mut self, to: Rank, request: Request) -> Result<()> {

@@ -70,6 +70,9 @@ impl Order {
     /// The flag of a chunk that stays in the caller's host memory, whose address fills the slot's first 8 bytes. Only
     /// queues that [take loans](super::Network::takes_loans) have it. If the launch ends with such a message unsettled,
     /// it must [poll](super::Pump::poll) once after the status has stopped. The proxy then touches the chunk no more.
+    ///
+    /// Together with [`Self::MIRRORED`], the address is instead that of a chunk to send from a registered
+    /// [source](super::PeerArguments::Source) in device memory, which any queues with a mirror take.
     pub const LENT: u32 = 8;
 }
 

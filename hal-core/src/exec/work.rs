@@ -178,6 +178,9 @@ pub enum PeerArguments {
     /// lie at the same offsets of the same multicast objects. The second pair has the multicast addresses. A buffer
     /// that the plan does not use in this way has 0 in both.
     Symmetric([[u64; 2]; 2]),
+    /// For a send whose input is a [source](crate::net::Endpoint::add_source) of the NIC. Each chunk but a piece's last
+    /// is posted as [lent](super::queue::Order::LENT), and the plan copies only the last.
+    Source,
 }
 
 /// A run of elements in a buffer.

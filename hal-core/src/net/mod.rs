@@ -213,6 +213,19 @@ pub trait Endpoint: Send {
     /// The memory must outlive the endpoint, and stay allocated for as long as `owner` lives.
     unsafe fn register(&mut self, data: NonNull<u8>, size: Bytes, owner: Keep) -> Result<()>;
 
+    /// Announces more memory of the endpoint's [device](EndpointOptions::device_memory), from which sends may come. It
+    /// overlaps no other. If this fails, the endpoint works as before.
+    ///
+    /// # Safety
+    /// The memory must stay allocated while a send from it is pending and the endpoint still gets calls.
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        let _ = (address, size);
+        Err(Error::unsupported("the network provider sends only from the staging"))
+    }
+
+    /// Forgets the [source](Self::add_source) at `address`, from which no send is pending. Its memory may be gone.
+    fn remove_source(&mut self, _address: Address) {}
+
     /// Starts a send. The send may or may not complete before the peer has started the receive, and messages that
     /// wait for their receives hold up no other tag.
     ///

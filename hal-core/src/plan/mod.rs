@@ -138,5 +138,7 @@ bitflags::bitflags! {
         const POOL = 1 << 7;
         /// [`Place::MulticastInput`] and [`Place::MulticastOutput`].
         const SYMMETRIC = 1 << 8;
+        /// Sends that the NIC reads from the [caller's buffer](crate::exec::PeerArguments::Source).
+        const SOURCES = 1 << 9;
     }
 }

@@ -134,6 +134,8 @@ interface! {
             let data = NonNull::new(data.pointer()).ok_or_else(|| Error::invalid("the loan is at null"))?;
             this.lend(if is_send { Direction::Send } else { Direction::Receive }, peer, request, Loan { data, size })
         }
+        mut fn add_source(address: Address, size: Bytes) -> () { this.add_source(address, size) }
+        mut fn remove_source(address: Address) -> () { this.remove_source(address); Ok(()) }
     }
 }
 
@@ -157,6 +159,14 @@ impl Endpoint for Proxy<dyn Endpoint> {
 
     unsafe fn receive(&mut self, from: Option<Rank>, request: Request) -> Result<()> {
         self.0.receive(from.is_none(), from.unwrap_or_default(), request)
+    }
+
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        self.0.add_source(address, size)
+    }
+
+    fn remove_source(&mut self, address: Address) {
+        or(self.0.remove_source(address), ());
     }
 
     fn takes_loans(&self) -> bool {

@@ -88,6 +88,7 @@ impl Executor for CudaExecutor {
             | StepKinds::DIRECT
             | StepKinds::PEER_WRITES
             | StepKinds::POOL
+            | StepKinds::SOURCES
             | StepKinds::NETWORK
             | StepKinds::COUNTERS;
         limits.steps.set(StepKinds::MULTICAST | StepKinds::SYMMETRIC, self.0.gpu.architecture >= 90);

@@ -26,7 +26,9 @@ impl CudaAllocation {
     }
 
     pub fn create(context: &'static Context, size: Bytes, handle_types: c_int) -> Result<Self> {
-        let properties = AllocationProperties::new(context.device, handle_types);
+        let has_rdma =
+            context.driver.attribute(context.device, sys::ATTRIBUTE_RDMA_WITH_VMM).is_ok_and(|has| has != 0);
+        let properties = AllocationProperties::new(context.device, handle_types).with_rdma(has_rdma);
         let mut handle = 0;
         let _entered = context.enter()?;
         // SAFETY: the call reads `properties` and writes `handle`.

@@ -28,6 +28,7 @@ constants! {
     ATTRIBUTE_MAJOR: c_int = 75, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR";
     ATTRIBUTE_MINOR: c_int = 76, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR";
     ATTRIBUTE_VMM: c_int = 102, "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED";
+    ATTRIBUTE_RDMA_WITH_VMM: c_int = 110, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED";
     ATTRIBUTE_RDMA: c_int = 116, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED";
     ATTRIBUTE_RDMA_FLUSHES: c_int = 117, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS";
     ATTRIBUTE_RDMA_ORDERING: c_int = 118, "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING";
@@ -110,6 +111,12 @@ impl AllocationProperties {
             windows_metadata: 0,
             flags: [0; 8],
         }
+    }
+
+    /// Sets `gpuDirectRDMACapable`, without which no NIC can register the memory.
+    pub fn with_rdma(mut self, is_capable: bool) -> Self {
+        self.flags[1] = is_capable.into();
+        self
     }
 }
 

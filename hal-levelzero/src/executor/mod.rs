@@ -76,6 +76,7 @@ impl Executor for ZeExecutor {
         limits.steps |= StepKinds::PACKETS
             | StepKinds::DIRECT
             | StepKinds::POOL
+            | StepKinds::SOURCES
             | StepKinds::NETWORK
             | StepKinds::COUNTERS;
         (limits.blocking, limits.workers, limits.parallelism) = (false, workers, workers);

@@ -21,14 +21,14 @@ use bytemuck::{Pod, Zeroable};
 use once_cell::sync::OnceCell;
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::net::{Completion, DeviceMemory, Endpoint, EndpointOptions, Request};
-use weftline_hal_core::{Bytes, Error, ErrorKind, Rank, Result};
+use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
 use weftline_hal_support::auth;
 use weftline_hal_support::matching::Matcher;
 use weftline_hal_support::wait::Backoff;
 
 use self::packet::{Arrival, MessageId, PACKET_SIZE, Unsent};
 use self::slots::Slots;
-use crate::port::Port;
+use crate::port::{Exposure, Port};
 use crate::queue::{Lent, Queue};
 
 /// The packet buffers for each direction.
@@ -139,7 +139,7 @@ impl OfiEndpoint {
         let buffers = Lent::new(2 * BUFFERS * PACKET_SIZE);
         port.hold(buffers.clone());
         // SAFETY: the port holds the buffers.
-        unsafe { port.register(buffers.at(0), 2 * BUFFERS * PACKET_SIZE, false, None) }?;
+        unsafe { port.register(buffers.at(0), 2 * BUFFERS * PACKET_SIZE, Exposure::None, None) }?;
         let mut endpoint = Self {
             name: port.name()?,
             queue: Queue::new(port),
@@ -178,7 +178,7 @@ impl OfiEndpoint {
     }
 
     fn is_on_device(&self, request: &Request) -> bool {
-        self.device_memory.as_ref().is_some_and(|device| device.holds(request.data))
+        self.queue.port.region(request.data, request.size.0).is_ok_and(|region| region.is_on_device)
     }
 
     fn turn(&mut self) -> Result<()> {
@@ -314,7 +314,20 @@ impl Endpoint for OfiEndpoint {
         self.queue.port.hold(owner);
         let device = self.device_memory.as_ref().filter(|device| device.holds(data));
         // SAFETY: the port holds the memory's owner.
-        unsafe { self.queue.port.register(data, size.0, true, device) }
+        unsafe { self.queue.port.register(data, size.0, Exposure::Full, device) }
+    }
+
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        let (Some(device), Some(data)) = (&self.device_memory, NonNull::new(address.pointer())) else {
+            return Err(Error::unsupported("the endpoint does not reach device memory"));
+        };
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.queue.port.register(data, size.0, Exposure::Source, Some(device)) };
+        outcome.inspect_err(|_| self.remove_source(address))
+    }
+
+    fn remove_source(&mut self, address: Address) {
+        self.queue.port.remove_source(address.0 as usize);
     }
 
     unsafe fn send(&mut self, to: Rank, request: Request) -> Result<()> {

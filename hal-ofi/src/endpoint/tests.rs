@@ -247,6 +247,22 @@ fn device_memory_is_reached_remotely_and_never_copied() {
         assert!(sides[1].contents(receive) == message(size, size), "{size}");
     }
 
+    let source = Lent::<u8>::new(LONG);
+    let request = Request { tag: 5, data: source.at(0), size: Bytes(LONG), token: u64::MAX };
+    // SAFETY: the source outlives its send, and is written before it.
+    unsafe {
+        source.at(0).as_ptr().copy_from_nonoverlapping(message(7, LONG).as_ptr(), LONG);
+        sides[0].endpoint.add_source(Address::of(source.at(0).as_ptr()), Bytes(LONG)).unwrap();
+        sides[0].endpoint.send(Rank(1), request).unwrap();
+    }
+    let receive = sides[1].receive(Some(0), 5, LONG);
+    run(&mut sides, |sides| sides[0].completion(request).and(sides[1].completion(receive)).is_some());
+    assert!(sides[1].contents(receive) == message(7, LONG));
+    sides[0].endpoint.remove_source(Address::of(source.at(0).as_ptr()));
+    // SAFETY: the send is refused.
+    let refusal = unsafe { sides[0].endpoint.send(Rank(1), request) }.unwrap_err();
+    assert!(refusal.to_string().contains("not registered"), "{refusal}");
+
     // A short message from host memory comes in a packet, which only the CPU could copy.
     sides[2].send(1, 5, &message(0, 100));
     sides[1].receive(Some(2), 5, 100);

@@ -49,6 +49,10 @@ OUTLINE void post(const Piece& piece, Step step, const u64* items, Chunk chunk) 
             u32 offset = piece.envelope_at({items[2 * i]}, chunk);
             u64 flags = (message.receives() ? ORDER_RECEIVE : 0) | (work.flags & PATIENT ? ORDER_PATIENT : 0) |
                         (piece.mirror_for(chunk) != 0 ? ORDER_MIRRORED : 0);
+            if (work.flags & LENDS && chunk.position + u64(work.pieces) * chunk.length < work.longest) {
+                flags |= ORDER_LENT;
+                gpu::push<u64>(queue + offset + envelope::END, work.buffers[INPUT] + (chunk.position << work.element_shift));
+            }
             u64 tag = work.tag + piece.channel_number * STREAMS + message.stream();
             u64 count = work.flags & PEER_COUNTS ? piece.span(message.extent()).count : work.signature[1];
             static_assert(envelope::FLAGS == 4 && envelope::PEER == 8 && envelope::TAG == 12, "the order's first words");

@@ -125,7 +125,8 @@ impl Provider for Cards {
         }
         let device = self.backend.open(options.rank.index() % self.devices)?;
         let delivered = self.delivered.lock().unwrap().entry(name.into()).or_default().clone();
-        rdma::Nic { device, corrupts: self.corrupting == Some(name), delivered }.open(options)
+        rdma::Nic { device, corrupts: self.corrupting == Some(name), delivered, sources: Arc::default() }
+            .open(options)
     }
 }
 

@@ -2,9 +2,10 @@
 //! to and from a twin in host memory.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use weftline::hal::exec::Keep;
@@ -15,9 +16,9 @@ use weftline::{Address, Bytes, Communicator, ErrorKind, Features, Operation, Ope
 use weftline_collectives::{Config, Membership};
 use weftline_hal_host::TcpProvider;
 
-use super::{KIB, MIB, assert_error};
+use super::{KIB, MIB, assert_error, eventually};
 use crate::harness::{Outcome, Suite, tests};
-use crate::model::Form;
+use crate::model::{Form, Storage};
 use crate::world::{World, meet};
 
 tests! {
@@ -25,15 +26,25 @@ tests! {
         long_chunks_cross_in_device_memory,
         one_nic_that_corrupts_it_makes_all_ranks_use_host_memory,
         it_can_be_turned_off,
+        long_sends_leave_from_registered_buffers,
         ranks_that_disagree_on_a_count_are_told,
     ],
 }
 
+#[derive(Clone)]
 pub(super) struct Nic {
     pub device: Arc<dyn Device>,
     pub corrupts: bool,
     /// The bytes received into device memory.
     pub delivered: Arc<AtomicUsize>,
+    pub sources: Arc<Sources>,
+}
+
+/// The callers' buffers that NICs know, and how much they have sent from them.
+#[derive(Default)]
+pub(super) struct Sources {
+    known: Mutex<Vec<Range<Address>>>,
+    sent: AtomicUsize,
 }
 
 impl Provider for Nic {
@@ -50,9 +61,8 @@ impl Provider for Nic {
         let Some(range) = options.device_memory.clone() else { return Ok(tcp) };
         assert_entered(&*self.device);
         let twin = self.device.memory().staging(range.size)?.into();
-        let nic =
-            Self { device: self.device.clone(), corrupts: self.corrupts, delivered: self.delivered.clone() };
-        Ok(Box::new(Copier { tcp, nic, range, twin, receives: HashMap::new() }))
+        let (receives, copies) = Default::default();
+        Ok(Box::new(Copier { tcp, nic: self.clone(), range, twin, receives, copies }))
     }
 }
 
@@ -71,6 +81,8 @@ struct Copier {
     twin: Arc<dyn Staging>,
     /// The receives into device memory, by token, in the order made.
     receives: HashMap<u64, Vec<Request>>,
+    /// What is being sent from sources, by token.
+    copies: HashMap<u64, Vec<u8>>,
 }
 
 impl Copier {
@@ -100,11 +112,30 @@ impl Endpoint for Copier {
         }
     }
 
+    unsafe fn add_source(&mut self, address: Address, size: Bytes) -> Result<()> {
+        assert_entered(&*self.nic.device);
+        self.nic.sources.known.lock().unwrap().push(address..address + size);
+        Ok(())
+    }
+
+    fn remove_source(&mut self, address: Address) {
+        let mut known = self.nic.sources.known.lock().unwrap();
+        let index = known.iter().position(|range| range.start == address).unwrap();
+        known.remove(index);
+    }
+
     unsafe fn send(&mut self, to: Rank, mut request: Request) -> Result<()> {
-        // SAFETY: the caller lends the memory, and with it that part of the twin.
+        let source = Address::of(request.data.as_ptr());
+        let holds = |range: &Range<Address>| range.start <= source && source + request.size <= range.end;
+        let is_source = self.nic.sources.known.lock().unwrap().iter().any(holds);
+        // SAFETY: the caller lends the memory, and with it that part of the twin. A copy lasts until its token is reused.
         unsafe {
-            if self.range.holds(request.data) {
-                let source = Address::of(request.data.as_ptr());
+            if is_source {
+                let copy = self.copies.entry(request.token).insert_entry(vec![0; request.size.0]).into_mut();
+                self.nic.device.memory().read(source, copy)?;
+                self.nic.sources.sent.fetch_add(copy.len(), Ordering::Relaxed);
+                request.data = NonNull::from(&mut copy[..]).cast();
+            } else if self.range.holds(request.data) {
                 request.data = self.in_twin(request.data);
                 let copy = std::slice::from_raw_parts_mut(request.data.as_ptr(), request.size.0);
                 self.nic.device.memory().read(source, copy)?;
@@ -146,25 +177,30 @@ impl Endpoint for Copier {
     }
 }
 
-/// Three ranks with no links, and the count of what reaches their device memory after set-up.
-fn connect(suite: &Suite, corrupter: Option<usize>, disabled: Features) -> (World, Arc<AtomicUsize>) {
-    let delivered = Arc::new(AtomicUsize::new(0));
+/// Three ranks with no links, the count of what reaches their device memory after set-up, and their sources.
+fn connect(
+    suite: &Suite,
+    corrupter: Option<usize>,
+    disabled: Features,
+) -> (World, Arc<AtomicUsize>, Arc<Sources>) {
+    let (delivered, sources) = (Arc::new(AtomicUsize::new(0)), Arc::<Sources>::default());
     let communicators = meet(3, |id, rank| {
         let (device, corrupts) = (suite.device(rank), corrupter == Some(rank));
         let mut config = Config::new(device.clone());
-        config.providers = vec![Arc::new(Nic { device, corrupts, delivered: delivered.clone() })];
+        config.providers =
+            vec![Arc::new(Nic { device, corrupts, delivered: delivered.clone(), sources: sources.clone() })];
         config.disabled = disabled | Features::P2P | Features::SHM;
         let mut membership = Membership::with_id(id, Rank(rank as u32), 3);
         membership.timeout = suite.options.timeout();
         Communicator::connect(membership, config).unwrap()
     });
     delivered.store(0, Ordering::Relaxed);
-    (World::new(communicators, None, false), delivered)
+    (World::new(communicators, None, false), delivered, sources)
 }
 
 /// Verifies short and long calls, and says how much they moved into device memory.
 fn verify(suite: &Suite, corrupter: Option<usize>, disabled: Features) -> usize {
-    let (world, delivered) = connect(suite, corrupter, disabled);
+    let (world, delivered, _) = connect(suite, corrupter, disabled);
     let mut draw = world.draw(suite);
     let mut cases = draw.several(&Form::ALL, Form::ALL.len(), 0..=64 * KIB);
     cases.extend(draw.several(&Form::ALL, Form::ALL.len(), MIB..=2 * MIB));
@@ -192,11 +228,32 @@ fn it_can_be_turned_off(suite: &Suite) -> Outcome {
     Ok(())
 }
 
+fn long_sends_leave_from_registered_buffers(suite: &Suite) -> Outcome {
+    const COUNT: usize = 6 * MIB + 5;
+    suite.device(0).memory().rdma()?;
+    let (world, _, sources) = connect(suite, None, Features::NONE);
+    let lent = |storage| {
+        world.verify(&[world.draw(suite).message(0, 2, COUNT).stored(storage)]);
+        sources.sent.swap(0, Ordering::Relaxed)
+    };
+    assert_eq!(lent(Storage::Ordinary), 0);
+    for storage in [Storage::Registered, Storage::Window] {
+        // Each piece's last chunk is copied.
+        assert!((2 * COUNT..4 * COUNT).contains(&lent(storage)), "{storage:?}");
+    }
+    let is_tidy = || {
+        world.verify(&[world.draw(suite).message(0, 2, 1)]);
+        sources.known.lock().unwrap().is_empty()
+    };
+    assert!(eventually(suite, is_tidy), "the NICs still know buffers that are gone");
+    Ok(())
+}
+
 fn ranks_that_disagree_on_a_count_are_told(suite: &Suite) -> Outcome {
     suite.device(0).memory().rdma()?;
     // The odd rank's chunks are too short for the mirror, or just shorter.
     for odd in [16, MIB / 2] {
-        let (world, _) = connect(suite, None, Features::NONE);
+        let (world, ..) = connect(suite, None, Features::NONE);
         let buffers = world
             .per_rank(|player| player.allocate::<f32>(if player.number() == 1 { odd } else { MIB }).unwrap());
         world.each(|player| {

@@ -51,6 +51,7 @@ pub fn header() -> String {
         ("ORDER_RECEIVE", Order::RECEIVE as usize),
         ("ORDER_PATIENT", Order::PATIENT as usize),
         ("ORDER_MIRRORED", Order::MIRRORED as usize),
+        ("ORDER_LENT", Order::LENT as usize),
         ("STALL_AFTER_NS", Stall::AFTER.as_nanos() as usize),
         ("STALL_PEER", Stall::PEER as usize),
         ("FAST_RANKS", FAST_RANKS),

@@ -35,6 +35,7 @@ bitflags::bitflags! {
         const LISTED_RESULTS = 1 << 5;
         const POOLED = 1 << 6;
         const SYMMETRIC = 1 << 7;
+        const LENDS = 1 << 8;
     }
 }
 
@@ -207,7 +208,7 @@ impl<'a> Tables<'a> {
         Self {
             spans: if let Parts::Listed(spans) = &call.parts { spans } else { &[] },
             peers: match &call.peers {
-                PeerArguments::None => &[],
+                PeerArguments::None | PeerArguments::Source => &[],
                 PeerArguments::Buffers(pairs) | PeerArguments::Counts(pairs) => pairs,
                 PeerArguments::Pool(pool) => std::slice::from_ref(pool),
                 PeerArguments::Symmetric(pairs) => pairs,
@@ -242,6 +243,7 @@ impl WorkRecord {
         flags.set(WorkFlags::LISTED_RESULTS, call.listed_results().is_some());
         flags.set(WorkFlags::POOLED, matches!(call.peers, PeerArguments::Pool(_)));
         flags.set(WorkFlags::SYMMETRIC, matches!(call.peers, PeerArguments::Symmetric(_)));
+        flags.set(WorkFlags::LENDS, call.peers == PeerArguments::Source);
         let route = |Route { plan, chunk }: &Route| RouteRecord {
             plan_at: 0,
             lanes: plan.lanes().len() as u32,
@@ -316,6 +318,7 @@ impl WorkRecord {
                 _ if flags.contains(WorkFlags::SYMMETRIC) => {
                     PeerArguments::Symmetric(tables.peers.try_into().ok()?)
                 }
+                _ if flags.contains(WorkFlags::LENDS) => PeerArguments::Source,
                 _ => PeerArguments::None,
             },
             patient: flags.contains(WorkFlags::PATIENT),
