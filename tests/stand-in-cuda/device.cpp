@@ -69,7 +69,7 @@ API cuGetErrorString(int, const char** text) { return *text = "from the stand-in
 
 API cuDeviceGetAttribute(int* value, int attribute, int device) {
     enum { MULTIPROCESSOR_COUNT = 16, PCI_BUS = 33, MAJOR = 75, MINOR = 76, VIRTUAL_MEMORY = 102, DESCRIPTORS = 103, POOLS = 115 };
-    enum { RDMA = 116, RDMA_FLUSHES = 117, FABRIC_HANDLES = 128, MULTICAST = 132, NUMA_NODE = 134 };
+    enum { RDMA_WITH_VMM = 110, RDMA = 116, RDMA_FLUSHES = 117, FABRIC_HANDLES = 128, MULTICAST = 132, NUMA_NODE = 134 };
     MAY_FAIL();
     REQUIRE(is_device(device), INVALID_DEVICE);
     switch (attribute) {
@@ -79,6 +79,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int device) {
         case MINOR: return *value = 0, SUCCESS;
         case MULTICAST: return *value = machine().multicast_granularity != 0, SUCCESS;
         case NUMA_NODE: return *value = gpu_of(device).slot / 4, SUCCESS;
+        case RDMA_WITH_VMM:
         case RDMA:
         case RDMA_FLUSHES: return *value = 1, SUCCESS;
         case FABRIC_HANDLES:
