@@ -115,6 +115,8 @@ pub struct DeviceInfo {
     pub numa_node: Option<u32>,
     /// The device's PCI address, such as `0000:3b:00.0`, if it has one.
     pub pci_address: Option<String>,
+    /// The generation of NVLink that goes with the device's architecture, which sets the speed of each link.
+    pub nvlink_generation: Option<u32>,
     /// Whatever else the backend needs to [classify a link](Links::link) to this device.
     pub link_data: Vec<u8>,
 }
@@ -128,6 +130,7 @@ impl DeviceInfo {
             uuid,
             numa_node: None,
             pci_address: None,
+            nvlink_generation: None,
             link_data: Vec::new(),
         }
     }

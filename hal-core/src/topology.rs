@@ -44,6 +44,8 @@ pub struct Conditions {
     pub scratch: Option<Bytes>,
     /// The least that any rank's executor can do.
     pub limits: Option<Limits>,
+    /// The oldest generation of NVLink among the devices: 3 on Ampere, 4 on Hopper and 5 on Blackwell.
+    pub nvlink_generation: Option<u32>,
     /// What multicast loads can reduce.
     pub multicast_reductions: Option<Vec<(DataType, Operator)>>,
 }

@@ -35,6 +35,11 @@ impl Gpu {
             info.pci_address = Some(sys::nvml::pci_address(domain as u32, bus as u32, slot as u32));
         }
         info.numa_node = attribute(sys::ATTRIBUTE_NUMA_NODE).ok().and_then(|node| u32::try_from(node).ok());
+        info.nvlink_generation = Some(match architecture {
+            ..90 => 3,
+            90..100 => 4,
+            _ => 5,
+        });
         Ok(Self {
             info,
             architecture,

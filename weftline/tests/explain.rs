@@ -181,7 +181,8 @@ fn large_calls_are_planned_to_fill_the_links_and_the_nics() {
         ("hgx-b200-2x8", SendRecv, 200.0),
         ("gb200-nvl72", SendRecv, 200.0),
     ] {
-        let topology = load(name).unwrap();
+        // The bounds hold even with Hopper's links, which are half as fast as Blackwell's.
+        let topology = load(name).unwrap().under(Default::default());
         let estimate = explain(&topology, &Question::new(collective, LARGE)).unwrap().estimate;
         let others = 1.0 - 1.0 / topology.size() as f64;
         let on_the_bus = match collective {

@@ -36,7 +36,10 @@ fn a_gpu_stripes_over_its_share_of_the_nearest_nics() {
 
 #[test]
 fn only_more_links_than_a_gpu_has_mean_a_switch() {
-    for (entry, kind) in [("NV4", LinkKind::NvLink), ("NV12", LinkKind::NvSwitch), ("PHB", LinkKind::Pcie)] {
+    // These GPUs are on two NUMA nodes, so with only PCIe they meet in host memory.
+    for (entry, kind) in
+        [("NV4", LinkKind::NvLink), ("NV12", LinkKind::NvSwitch), ("PHB", LinkKind::HostMemory)]
+    {
         let topology = parse(&SWITCHED.replace("NV18", entry)).unwrap();
         assert_eq!(
             (topology.link(Rank(1), Rank(2)).kind, topology.domains()[0].has_multicast()),

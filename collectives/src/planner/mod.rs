@@ -95,7 +95,7 @@ pub(crate) struct Selector {
 impl Selector {
     pub fn new(topology: Arc<Topology>, geometry: Geometry, limits: Limits, policy: Policy) -> Self {
         let Policy { forced, timings, reproducible, model, multicast_reductions } = policy;
-        let model = model.over(topology.conditions().provider.as_deref());
+        let model = model.under(topology.conditions());
         let facts = TopologyFacts::new(topology, model, geometry.channels);
         Self { facts, geometry, limits, forced, timings, reproducible, multicast_reductions }
     }

@@ -12,7 +12,7 @@ use super::select::Choice;
 use super::sizing::{self, Sizing};
 use super::{CallShape, Schedule, Selector};
 use crate::algorithms::builder::Protocol;
-use crate::algorithms::{Arrange, Arrangement, Request, direct, pair};
+use crate::algorithms::{Arrangement, Request, direct, pair};
 use crate::digest::digest;
 use crate::topology_facts::tuning::Candidate;
 

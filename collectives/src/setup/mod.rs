@@ -142,6 +142,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     let mut conditions = Conditions::default();
     conditions.scratch = config.scratch;
     conditions.limits = Some(agreed.limits);
+    conditions.nvlink_generation = agreed.devices.iter().filter_map(|device| device.nvlink_generation).min();
     conditions.multicast_reductions = has_multicast.is_ok().then(|| multicast_reductions.clone());
     let proxy = match topology.domains().len() {
         1 => None,

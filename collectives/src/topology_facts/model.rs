@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use weftline_hal_core::links::LinkKind;
-use weftline_hal_core::topology::Topology;
+use weftline_hal_core::topology::{Conditions, Topology};
 use weftline_hal_core::{Error, Result};
 
 use super::tuning::{JobShape, Machine, Timings, Tuning};
@@ -21,6 +21,9 @@ pub struct Model {
     pcie: LinkFigures,
     nvlink: LinkFigures,
     nvswitch: LinkFigures,
+    /// The figures that replace `nvlink` and `nvswitch` from Blackwell on. Without them, those two hold there too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    nvlink5: Option<LinkFigures>,
     mdfi: LinkFigures,
     xelink: LinkFigures,
     xelink_mdfi: LinkFigures,
@@ -71,6 +74,7 @@ impl Default for Model {
             pcie: link(1.0, 4.7, 24.0, 60.0),
             nvlink: link(0.5, 2.9, 20.0, 60.0),
             nvswitch: link(0.5, 2.9, 20.0, 60.0),
+            nvlink5: Some(link(0.5, 2.9, 40.0, 60.0)),
             mdfi: link(0.5, 2.9, 150.0, 60.0),
             xelink: link(1.0, 4.7, 2.5, 60.0),
             xelink_mdfi: link(1.5, 4.7, 1.25, 60.0),
@@ -94,9 +98,13 @@ impl Model {
     fn from_json(text: &str) -> Result<Self> {
         let invalid = |cause: serde_json::Error| Error::invalid(cause.to_string());
         let mut figures = serde_json::to_value(Self::default()).map_err(invalid)?;
-        let changes = serde_json::from_str(text).map_err(invalid)?;
+        let changes: Value = serde_json::from_str(text).map_err(invalid)?;
+        // A file that describes NVLink only once means the NVLink of its machine, whatever the generation.
+        let names = |key| changes.get(key).is_some();
+        let for_every_generation = (names("nvlink") || names("nvswitch")) && !names("nvlink5");
         overlay(&mut figures, changes, "the file")?;
-        let model: Self = serde_json::from_value(figures).map_err(invalid)?;
+        let mut model: Self = serde_json::from_value(figures).map_err(invalid)?;
+        model.nvlink5.take_if(|_| for_every_generation);
         for (index, Tuning { job, times_us }) in model.tuned.iter().enumerate() {
             times_us.validate()?;
             if model.tuned[..index].iter().any(|earlier| earlier.job == *job) {
@@ -142,9 +150,15 @@ impl Model {
         Timings::default()
     }
 
-    /// The model for a job whose network is `provider`.
-    pub(crate) fn over(&self, provider: Option<&str>) -> Self {
-        Self { network: if provider == Some("tcp") { self.tcp } else { self.network }, ..self.clone() }
+    /// The model for a job with this network provider and this generation of NVLink.
+    pub(crate) fn under(mut self, conditions: &Conditions) -> Self {
+        if conditions.provider.as_deref() == Some("tcp") {
+            self.network = self.tcp;
+        }
+        if let Some(figures) = self.nvlink5.filter(|_| conditions.nvlink_generation >= Some(5)) {
+            (self.nvlink, self.nvswitch) = (figures, figures);
+        }
+        self
     }
 
     /// The figures of a link inside a domain.
@@ -208,9 +222,30 @@ mod tests {
     #[test]
     fn plain_tcp_has_figures_of_its_own() {
         let model = Model::from_json(r#"{"tcp": {"bandwidth_gbs": 1}}"#).unwrap();
-        let bandwidths =
-            [Some("tcp"), Some("ofi:verbs"), None].map(|net| model.over(net).network.bandwidth_gbs);
+        let bandwidths = [Some("tcp"), Some("ofi:verbs"), None].map(|provider| {
+            let mut conditions = Conditions::default();
+            conditions.provider = provider.map(String::from);
+            model.clone().under(&conditions).network.bandwidth_gbs
+        });
         assert_eq!(bandwidths, [1.0, 48.0, 48.0]);
+    }
+
+    #[test]
+    fn blackwell_has_figures_of_its_own_unless_a_file_describes_nvlink_once() {
+        for (text, expected) in [
+            ("{}", [20.0, 20.0, 40.0]),
+            (r#"{"nvswitch": {"bandwidth_gbs": 30}}"#, [30.0, 30.0, 30.0]),
+            (r#"{"nvswitch": {"bandwidth_gbs": 30}, "nvlink5": {"bandwidth_gbs": 45}}"#, [30.0, 30.0, 45.0]),
+        ] {
+            let model = Model::from_json(text).unwrap();
+            assert_eq!(Model::from_json(&serde_json::to_string(&model).unwrap()).unwrap(), model);
+            let bandwidths = [None, Some(4), Some(5)].map(|generation| {
+                let mut conditions = Conditions::default();
+                conditions.nvlink_generation = generation;
+                model.clone().under(&conditions).link(LinkKind::NvSwitch).bandwidth_gbs
+            });
+            assert_eq!(bandwidths, expected, "{text}");
+        }
     }
 
     /// A file with these sets of times, all for one job.
@@ -224,7 +259,7 @@ mod tests {
     #[test]
     fn a_bad_figure_is_named() {
         for (text, cause) in [
-            (r#"{"nvlnk": {}}"#, "nvlink, nvswitch"),
+            (r#"{"nvlnk": {}}"#, "nvlink, nvlink5, nvswitch"),
             (r#"{"pcie": {"bandwidth_gbs": 0}}"#, "bandwidth_gbs must be a number"),
             (r#"{"pcie": {"latency_us": "2"}}"#, "latency_us must be a number"),
             (r#"{"pcie": 3}"#, "pcie must be an object"),

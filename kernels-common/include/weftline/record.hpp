@@ -23,6 +23,7 @@ constexpr u32 STREAMS = 8u;
 constexpr u32 ORDER_RECEIVE = 1u;
 constexpr u32 ORDER_PATIENT = 2u;
 constexpr u32 ORDER_MIRRORED = 4u;
+constexpr u32 ORDER_LENT = 8u;
 constexpr u32 STALL_AFTER_NS = 50000000u;
 constexpr u32 STALL_PEER = 511u;
 constexpr u32 FAST_RANKS = 8u;
@@ -37,6 +38,8 @@ constexpr u32 PEER_COUNTS = 8u;
 constexpr u32 GATED = 16u;
 constexpr u32 LISTED_RESULTS = 32u;
 constexpr u32 POOLED = 64u;
+constexpr u32 SYMMETRIC = 128u;
+constexpr u32 LENDS = 256u;
 
 enum DataType : u32 { I8 = 0, U8 = 1, I32 = 2, U32 = 3, I64 = 4, U64 = 5, F16 = 6, F32 = 7, F64 = 8, BF16 = 9, F8E4M3 = 10, F8E5M2 = 11 };
 
@@ -97,7 +100,7 @@ enum Role : u32 { COLLECTIVE = 0, SENDER = 1, RECEIVER = 2, ALONE = 3 };
 
 enum Action : u32 { MOVE = 0, SIGNAL = 1, WAIT = 2, POST = 3, SETTLE = 4, NOTIFY = 5, AWAIT = 6 };
 
-enum PlaceKind : u32 { BUFFER = 0, SCRATCH = 1, LL_SOURCE = 2, LL_TARGET = 3, MULTICAST = 4, STAGING = 5 };
+enum PlaceKind : u32 { BUFFER = 0, SCRATCH = 1, LL_SOURCE = 2, LL_TARGET = 3, MULTICAST = 4, STAGING = 5, MULTICAST_BUFFER = 6 };
 
 // One session's share of a launch. An image starts with its batches, and each takes the next `workers` blocks.
 struct Batch {

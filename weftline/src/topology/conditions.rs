@@ -21,6 +21,8 @@ pub(super) struct ConditionsEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     executor: Option<ExecutorEntry>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    nvlink_generation: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     multicast_reductions: Option<Vec<(DataType, Operator)>>,
 }
 
@@ -44,6 +46,7 @@ impl ConditionsEntry {
             provider: conditions.provider.clone(),
             scratch: conditions.scratch.map(|scratch| scratch.0),
             executor: conditions.limits.as_ref().map(ExecutorEntry::of),
+            nvlink_generation: conditions.nvlink_generation,
             multicast_reductions: conditions.multicast_reductions.clone(),
         })
     }
@@ -54,6 +57,7 @@ impl ConditionsEntry {
         conditions.scratch =
             self.scratch.map(|size| within("scratch", size, 1, MOST_BYTES)).transpose()?.map(Bytes);
         conditions.limits = self.executor.map(ExecutorEntry::read).transpose()?;
+        conditions.nvlink_generation = self.nvlink_generation;
         conditions.multicast_reductions = self.multicast_reductions;
         Ok(conditions)
     }

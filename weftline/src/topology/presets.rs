@@ -2,7 +2,7 @@
 
 use weftline_hal_core::Result;
 
-use super::{Link, LinkKind, Site, Topology, one_domain, repeat};
+use super::{Conditions, Link, LinkKind, Site, Topology, one_domain, repeat};
 
 #[derive(strum::EnumString, strum::VariantNames)]
 pub(super) enum Preset {
@@ -27,14 +27,18 @@ const PLANES: [u8; 8] = [0, 1, 1, 0, 0, 1, 0, 1];
 /// Forgives case, surrounding spaces, and `_` for `-`.
 pub(super) fn find(name: &str) -> Option<Result<Topology>> {
     let switched = |width| move |_, _| Link { kind: LinkKind::NvSwitch, width };
-    let hgx = || one_domain(sites(1, 8, 8), true, switched(18));
+    let blackwell = |sites| {
+        let mut conditions = Conditions::default();
+        conditions.nvlink_generation = Some(5);
+        Ok(one_domain(sites, true, switched(18))?.under(conditions))
+    };
     Some(match name.trim().to_ascii_lowercase().replace('_', "-").parse().ok()? {
         // Peer access over PCIe is used only inside one NUMA node.
         Preset::A100Pcie4 => one_domain(vec![sites(1, 4, 1)[0]; 4], false, |_, _| LinkKind::Pcie.into()),
         Preset::A100 => one_domain(sites(1, 8, 8), false, switched(12)),
-        Preset::HgxB200 => hgx(),
-        Preset::HgxB200Pair => hgx().and_then(|node| repeat(&node, 2)),
-        Preset::Gb200Nvl72 => one_domain(sites(18, 4, 4), true, switched(18)),
+        Preset::HgxB200 => blackwell(sites(1, 8, 8)),
+        Preset::HgxB200Pair => blackwell(sites(1, 8, 8)).and_then(|node| repeat(&node, 2)),
+        Preset::Gb200Nvl72 => blackwell(sites(18, 4, 4)),
         Preset::Max1550 => one_domain(sites(1, 8, 2), false, tile_link),
     })
 }
