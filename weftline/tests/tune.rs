@@ -158,7 +158,7 @@ fn tuning_adds_to_the_model_in_use() {
 fn a_failure_leaves_the_old_file_and_nothing_else() {
     let file = File::new();
     fs::write(&file.path, "old").unwrap();
-    let end = file.try_to_tune("tune --ranks 2 -e 1000000T", &[]);
+    let end = file.try_to_tune("tune --ranks 2 -e 1000T", &[]);
     assert!(end.status == 1 && end.stderr.contains("allocating"), "{}", end.stderr);
     assert_eq!(fs::read_to_string(&file.path).unwrap(), "old");
     assert_eq!(fs::read_dir(&file.folder).unwrap().count(), 1);
