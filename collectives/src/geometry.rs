@@ -10,7 +10,7 @@ use weftline_hal_core::{Bytes, Error, LocalRank, Result};
 /// The largest network message of a collective or a send.
 pub(crate) const LARGEST_MESSAGE: Bytes = Bytes::kib(512);
 /// The largest chunk of a send through the pool.
-const LARGEST_POOLED_CHUNK: Bytes = Bytes::kib(256);
+const LARGEST_POOLED_CHUNK: Bytes = Bytes::kib(512);
 /// Room left for a backend that rounds the arena up to large pages.
 const ROUNDING: Bytes = Bytes::mib(2);
 /// The range of a rank's workers when there is a network. Each needs a queue in the staging, so there are only as many
@@ -182,7 +182,7 @@ fn divide(room: usize, mailboxes: usize, limits: &Limits) -> Layout {
     let half = room.saturating_sub(2 * layout.size().0) / 2;
     // Two hops of LL, each at twice the data's size, with every slot rounded up to 16 bytes.
     let ll = if limits.ll_size.0 == 0 { 0 } else { 4 * (limits.ll_size.0 + 16 * mailboxes) };
-    layout.ll = Bytes(ll.next_multiple_of(128).min(half / 2) & !127);
+    layout.ll = Bytes(ll.next_multiple_of(128).min(half / 4) & !127);
     let scratch = (8 * limits.round_size.0).max(mailboxes * Bytes::kib(64).0);
     layout.scratch = Bytes(scratch.min(half - layout.ll.0) & !127);
     layout

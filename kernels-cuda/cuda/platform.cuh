@@ -40,6 +40,8 @@ INLINE void store_pair(u64 address, Pair v, u64 policy) {
     asm volatile("st.global.L2::cache_hint.v2.u64 [%0], {%1, %2}, %3;" ::"l"(address), "l"(v.low), "l"(v.high), "l"(policy) : "memory");
 }
 
+INLINE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 template <>
 INLINE Pair load(u64 address) { return load_pair(address, cache_policy(false)); }
 template <>

@@ -41,7 +41,10 @@ impl Arrange for OneShot {
         let halves = collective == AllReduce && size == 2 && linked == 1 && !request.ll;
         let copies = if halves { 2 } else { 1 };
         let (ranks, peers) = (f64::from(size), f64::from(size - 1));
+        // Ranks that share their memory all read one copy of a broadcast.
+        let is_written_once = collective == Broadcast && facts.shares_memory && remote == 0 && !request.ll;
         let (local, piped) = match collective {
+            Broadcast if is_written_once => (2.0, 1.0),
             AllReduce | Barrier => (3.0, 2.0 * peers),
             AllGather | ReduceScatter => (ranks + 1.0, 2.0 * peers),
             AllToAll => (2.0 * ranks, 2.0 * peers),
@@ -51,7 +54,7 @@ impl Arrange for OneShot {
         let load = Load {
             linked_hops: u32::from(remote == 0),
             network_hops: if remote == 0 { 0 } else { waves.min(remote) },
-            link: facts.mesh(copies * linked),
+            link: facts.mesh(if is_written_once { linked.min(1) } else { copies * linked }),
             nic: if collective.is_rooted() { facts.nic(remote) } else { facts.shared_nic(remote) },
             local: local * f64::from(copies),
             piped: piped * f64::from(copies),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weftline_hal_core::exec::channel::Channels;
 use weftline_hal_core::exec::{Call, Parts, PeerArguments, Scalar, Span, Work};
-use weftline_hal_core::plan::{Direction, Plan, StepKinds};
+use weftline_hal_core::plan::{Direction, Plan};
 use weftline_hal_core::{
     Address, Algorithm, Collective, Count, DataType, Error, LocalRank, Operator, Rank, Result, Signature,
 };
@@ -301,7 +301,7 @@ impl LaunchBuilder {
             (work.call.peers, work.call.lists_results) = (PeerArguments::Counts(pairs), true);
         } else if let Some(direct) =
             schedule.direct.as_ref().filter(|_| schedule.direct_in_place || !sides.in_place)
-            && match direct.plan.needs().contains(StepKinds::SYMMETRIC) {
+            && match schedule.algorithm == Algorithm::Nvls {
                 true => offer_symmetric_buffers(&mut work, caller, sides),
                 false => offer_buffers(&mut work, caller, sides, local_ranks().len(), &mut self.work_list),
             }

@@ -91,7 +91,10 @@ impl Selector {
         };
         for (index, arrangement) in Arrangement::ALL.into_iter().filter(wanted).enumerate() {
             // An empty LL transfer sends nothing and so orders nothing, which rules LL out for a barrier.
-            if self.has_ll() && shape.collective != Collective::Barrier && !arrangement.uses_multicast() {
+            if self.suits_ll(shape)
+                && shape.collective != Collective::Barrier
+                && !arrangement.uses_multicast()
+            {
                 choices.extend(self.cut(algorithm, arrangement, shape, true).ok().flatten());
             }
             match self.cut(algorithm, arrangement, shape, false) {
@@ -192,6 +195,12 @@ impl Selector {
         } else {
             Ok(())
         }
+    }
+
+    /// Fused calls have no fast path, and an interpreter moves packets so slowly that they pay only for the shortest.
+    fn suits_ll(&self, shape: &CallShape) -> bool {
+        let fused = shape.count.bytes(shape.data_type).0.saturating_mul(shape.calls as usize);
+        self.has_ll() && (shape.calls == 1 || fused <= self.limits.ll_size.0 / 8)
     }
 
     fn has_ll(&self) -> bool {

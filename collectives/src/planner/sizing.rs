@@ -193,8 +193,13 @@ pub(super) fn direct_us(
     flag_hops: u32,
 ) -> f64 {
     let (load, link) = (&outline.load, &facts.figures);
-    // With multicast, a worker moves only this rank's own part.
-    let local = if form == Form::Multicast { 1.0 } else { load.local };
+    let local = match form {
+        // A worker moves only this rank's own part.
+        Form::Multicast => 1.0,
+        // One transfer reaches into the whole buffers of all ranks.
+        Form::Push if outline.parts == 1 => f64::from(facts.size + 1),
+        _ => load.local,
+    };
     let work = local / (link.worker_gbs * GBS * f64::from(pieces));
     f64::from(1 + flag_hops) * link.latency_us + link.fence_us + longest.0 as f64 * (load.link + work)
 }

@@ -14,7 +14,9 @@ use std::sync::{Arc, PoisonError};
 use weftline_hal_core::exec::image::{
     BlockShape, DirectLaunch, ImageLaunch, LlLaunch, OneShotLaunch, Prefix,
 };
-use weftline_hal_core::exec::{Batch, Binding, Executor, Limits, Mark, OwnedStream, Recorder, Session};
+use weftline_hal_core::exec::{
+    Batch, Binding, Executor, Limits, Mark, OwnedStream, PeerArguments, Recorder, Session,
+};
 use weftline_hal_core::memory::Memory;
 use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::{Address, Bytes, Capability, Error, Result, Stream};
@@ -96,8 +98,8 @@ impl Executor for CudaExecutor {
         limits.workers = blocks;
         limits.parallelism = blocks;
         limits.piece_size = Bytes::kib(2);
-        // All blocks' rounds together should stay in the GPU's cache, and ranks that share a GPU have more blocks.
-        limits.round_size = Bytes::kib(if sharers > 1 { 128 } else { 512 });
+        // A round's fence and flags take as long as a block needs to copy half of this.
+        limits.round_size = Bytes::kib(512);
         limits.ll_size = Bytes::kib(64);
         limits
     }
@@ -140,7 +142,11 @@ impl Executor for CudaExecutor {
         for (index, batch) in batches.iter().enumerate() {
             let CudaSession { binding, multicast, .. } = self.session(batch)?;
             image.set_batch(index, binding, batch.work, batch.workers)?;
-            if batch.work.iter().any(|work| work.staged.plan.needs().contains(StepKinds::MULTICAST)) {
+            // A rank that only receives a broadcast has no multicast step, but must compare the windows as its root does.
+            if batch.work.iter().any(|work| {
+                work.staged.plan.needs().contains(StepKinds::MULTICAST)
+                    || matches!(work.call.peers, PeerArguments::Symmetric(_))
+            }) {
                 kernel =
                     multicast.ok_or_else(|| Error::invalid("a plan uses multicast, and none is bound"))?;
             }

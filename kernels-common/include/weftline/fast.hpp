@@ -11,7 +11,7 @@ namespace weftline {
 INLINE bool open_channel(Channel& channel, u64& counter) {
     if (my_slot() == 0) {
         heed_halt(channel.batch);
-        counter = claim_channel(channel, gpu::fetch_add<u64>(channel.own, 1));
+        counter = claim_channel(channel, channel.work.role == ALONE ? 0 : gpu::fetch_add<u64>(channel.own, 1));
     }
     gpu::barrier();
     u64 claimed = counter;
@@ -26,7 +26,7 @@ INLINE bool close_channel(Channel channel, bool failed) {
     if (is_rare(barrier_before_release(failed))) return false;
     gpu::admit_next_launch();
     // Two warps, if there are, so that neither waits for the other's atomic.
-    if (gpu::thread_index() == 0) release_channel(channel);
+    if (gpu::thread_index() == 0 && channel.work.role != ALONE) release_channel(channel);
     if (gpu::thread_index() == gpu::WARP_SIZE % gpu::thread_count()) count_out(channel.batch);
     return true;
 }

@@ -1,5 +1,6 @@
 // The LL kernel, for a few short calls whose pieces have a block and one chunk each, and whose plans only move data between
-// the call's buffers and LL slots. The host has sorted the places by kind, so that a thread seldom has to branch on one.
+// the call's buffers and LL slots, or from its input to its output. The host has sorted the places by kind, so that a thread
+// seldom has to branch on one.
 #pragma once
 #include "fast.hpp"
 
@@ -28,11 +29,12 @@ struct LlTile {
 };
 
 // This thread's share of a step's tile. `start` is where the piece's chunk lies in each part.
-INLINE LlTile ll_tile(const LlWorker& worker, LlStep step, u32 number, u32 start, u32 chunk) {
+INLINE LlTile ll_tile(const LlWork* call, LlStep step, u32 number, u32 start, u32 chunk) {
     u32 index = number * (step.tiling >> 10) >> 20, tile = number - index * (step.tiling & 1023);
-    LlTransfer transfer = worker.at<LlTransfer>(step.transfers_at + index * (sizeof(LlTransfer) / 8));
+    const u64* words = reinterpret_cast<const u64*>(call);
+    LlTransfer transfer = reinterpret_cast<const LlTransfer*>(words + step.transfers_at)[index];
     u32 at = tile * (step.is_deep ? LL_DEPTH : 1) * NARROW_ROW + 8 * lane();
-    return {transfer, worker.words + transfer.places_at, start, at, min(max(transfer.size, start) - start, chunk)};
+    return {transfer, words + transfer.places_at, start, at, min(max(transfer.size, start) - start, chunk)};
 }
 
 // Waits for the packets of the sources from `first` on. The words of the input and of absent sources stay as they are.
@@ -114,7 +116,7 @@ INLINE bool ll_piece(LlWorker& worker, u32 block) {
     bool has_peer = my_slot() < call->peers;
     auto slot = [&] { return work.role == COLLECTIVE ? my_slot() + (my_slot() >= channel.batch.me) : 0; };
     LlStep step = call->steps[0];
-    LlTile tile = ll_tile(worker, step, warp() < step.tiles ? warp() : 0, start, chunk);
+    LlTile tile = ll_tile(call, step, warp() < step.tiles ? warp() : 0, start, chunk);
 
     gpu::await_earlier_launches(channel.own ^ tile.transfer.input ^ tile.end ^ tile.at);
     // The first data and the counter are on their way together.
@@ -136,7 +138,7 @@ INLINE bool ll_piece(LlWorker& worker, u32 block) {
             number = warp();
         }
         if (number < step.tiles) {
-            tile = ll_tile(worker, step, number, start, chunk);
+            tile = ll_tile(call, step, number, start, chunk);
             first_word = tile.read(0);
         }
         // In place, a step may overwrite what the one before it has read, but never what a later one reads.

@@ -87,6 +87,9 @@ INLINE u64 cache_policy(bool /* streamed */) { return 0; }
 INLINE Pair load_pair(u64 address, u64 /* policy */) { return load<Pair>(address); }
 INLINE void store_pair(u64 address, Pair data, u64 /* policy */) { store<Pair>(address, data); }
 
+// Starts to bring the 128 bytes around an address in the device's own memory into its cache.
+INLINE void prefetch(u64 /* address */) {}
+
 // Two words that each carry their own flag. Each is atomic; the pair need not be.
 INLINE Pair poll_pair(u64 address) { return {poll<u64>(address), poll<u64>(address + 8)}; }
 INLINE void push_pair(u64 address, Pair words) { push<u64>(address, words.low), push<u64>(address + 8, words.high); }

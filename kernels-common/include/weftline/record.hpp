@@ -27,7 +27,7 @@ constexpr u32 ORDER_LENT = 8u;
 constexpr u32 STALL_AFTER_NS = 50000000u;
 constexpr u32 STALL_PEER = 511u;
 constexpr u32 FAST_RANKS = 8u;
-constexpr u32 LL_WORDS = 256u;
+constexpr u32 LL_WORDS = 512u;
 constexpr u32 LL_DEPTH = 4u;
 
 // The work flags.
@@ -398,8 +398,8 @@ static_assert(sizeof(LlWork) == 200, "the host's size");
 // The parameter of the LL kernel.
 struct LlLaunch {
     // A batch, and then its calls, each of which takes as many blocks as it has pieces.
-    u64 words[256];
+    u64 words[512];
 };
-static_assert(sizeof(LlLaunch) == 2048, "the host's size");
+static_assert(sizeof(LlLaunch) == 4096, "the host's size");
 
 }  // namespace weftline

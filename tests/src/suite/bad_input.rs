@@ -76,7 +76,7 @@ fn settings_that_differ_are_named_on_every_rank(suite: &Suite) -> Outcome {
     for (odd, words) in [
         (usual().algorithm(Algorithm::Ring), ["algorithm", "auto", "ring"]),
         (usual().reproducible(true), ["reproducible", "false", "true"]),
-        (usual().scratch(Bytes::mib(8)), ["scratch", "64 MiB", "8 MiB"]),
+        (usual().scratch(Bytes::mib(8)), ["scratch", "96 MiB", "8 MiB"]),
     ] {
         assert_refused(suite, &odd, ErrorKind::Mismatch, &words);
     }

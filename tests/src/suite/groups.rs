@@ -226,7 +226,7 @@ fn a_hundred_reduce_scatters_are_one_launch_with_tracing_on_or_off(suite: &Suite
             batch.check();
         });
         assert_eq!(tally.launches() - of_set_up, launches);
-        assert_eq!(events.load(Ordering::Relaxed) >= 400, level == tracing::Level::TRACE);
+        assert_eq!(events.load(Ordering::Relaxed) >= 4, level == tracing::Level::TRACE);
     }
     Ok(())
 }

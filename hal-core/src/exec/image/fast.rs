@@ -176,17 +176,18 @@ impl<'a> Resolver<'a> {
         let Work { call, channels, pieces, workers, .. } = work;
         let adds = matches!(call.signature.data_type, DataType::F32 | DataType::F16 | DataType::Bf16)
             && matches!(call.signature.operator, Operator::Sum | Operator::Average);
-        let fits = (adds || !call.signature.collective.reduces())
-            && channels.role != Role::Alone
-            && (channels.first, workers.count) == (0, *pieces);
+        let fits =
+            (adds || !call.signature.collective.reduces()) && (channels.first, workers.count) == (0, *pieces);
         fits.then_some(Self { binding, work })
     }
 
-    /// For such work whose pieces also have one chunk each, and tell their peers nothing but the signature.
+    /// For such work whose pieces also have one chunk each, and tell their peers nothing but the signature. Its result
+    /// must be one range, since these kernels have no list of parts with which to fill it after a failure.
     pub fn single_chunk(binding: &'a Binding, work: &'a Work) -> Option<Self> {
         let Work { call, staged, pieces, direct, .. } = work;
         let fits = direct.is_none()
             && call.peers == PeerArguments::None
+            && !call.lists_results
             && call.parts.longest().0 <= *pieces as usize * staged.chunk.0;
         Self::block_per_piece(binding, work).filter(|_| fits)
     }

@@ -8,10 +8,13 @@ use super::fast::{BlockShape, Resolver};
 use super::records::{BatchRecord, WorkRecord};
 use crate::Operator;
 use crate::exec::{Binding, Work};
-use crate::plan::{Place, Transfer};
+use crate::plan::{Action, Kind, Place, Transfer};
 
-/// The words of the parameter. A byte holds the number of one.
-pub(super) const LL_WORDS: usize = 256;
+/// The words of the parameter, which are enough for an exchange of sends among eight ranks. Within a call, a byte holds a
+/// word's distance from the call's first.
+pub(super) const LL_WORDS: usize = 512;
+/// The longest chunk of a copy within a rank. For a longer one, the interpreter's wider accesses are worth its start.
+const LONGEST_COPY: u32 = 16 << 10;
 /// How many times 8 bytes each thread moves at once in a deep step.
 pub(super) const LL_DEPTH: usize = 4;
 /// The input's number among the sources of a transfer that does not read it.
@@ -78,7 +81,8 @@ impl LlLaunch {
     /// The parameter for a launch of `work`, or `None` if that needs the interpreter.
     pub fn of(binding: &Binding, work: &[Work], shape: BlockShape) -> Option<Self> {
         let (mut launch, mut blocks) = (Self::zeroed(), 0);
-        let mut writer = Writer { words: &mut launch.words, used: size_of::<BatchRecord>() / 8, shape };
+        let mut writer =
+            Writer { words: &mut launch.words, used: size_of::<BatchRecord>() / 8, call_at: 0, shape };
         for each in work {
             writer.work(Resolver::single_chunk(binding, each).filter(|_| each.workers.first == blocks)?)?;
             blocks += each.pieces;
@@ -92,6 +96,8 @@ impl LlLaunch {
 struct Writer<'a> {
     words: &'a mut [u64; LL_WORDS],
     used: usize,
+    /// Where the call starts that is being written.
+    call_at: usize,
     shape: BlockShape,
 }
 
@@ -111,14 +117,17 @@ impl Writer<'_> {
     }
 
     fn work(&mut self, resolver @ Resolver { binding, work }: Resolver<'_>) -> Option<()> {
-        let moves = work.staged.plan.kind().ll_moves()?;
-        let at = self.reserve::<LlWork>(1);
-        let mut record = LlWork {
-            work: WorkRecord::of(work),
-            chunk: resolver.bytes(work.staged.chunk)?,
-            step_count: moves.len() as u8,
-            ..Zeroable::zeroed()
+        let (plan, chunk) = (&work.staged.plan, resolver.bytes(work.staged.chunk)?);
+        let moves = match plan.kind() {
+            Kind::Local(_) if chunk <= LONGEST_COPY => match &plan.lanes()[0].steps()[0].action {
+                Action::Move(copy) => std::slice::from_ref(copy),
+                _ => return None,
+            },
+            kind => kind.ll_moves()?,
         };
+        self.call_at = self.reserve::<LlWork>(1);
+        let mut record =
+            LlWork { work: WorkRecord::of(work), chunk, step_count: moves.len() as u8, ..Zeroable::zeroed() };
         for peer in work.channels.role.peers(binding.me, binding.arenas.len()) {
             self.push(resolver.outbox(peer))?;
             record.peers += 1;
@@ -129,7 +138,7 @@ impl Writer<'_> {
             *step = self.step(resolver, transfers)?;
         }
         record.next_at = self.used as u16;
-        self.set(at, record)
+        self.set(self.call_at, record)
     }
 
     fn step(&mut self, resolver: Resolver<'_>, transfers: &[Transfer]) -> Option<LlStep> {
@@ -146,14 +155,19 @@ impl Writer<'_> {
         let each = size.div_ceil(if is_deep { tile * LL_DEPTH } else { tile });
         let tiles = Some(each * transfers.len()).filter(|tiles| (1..MOST_TILES).contains(tiles))?;
         let tiling = (each | (1_usize << 20).div_ceil(each) << 10) as u32;
-        Some(LlStep { transfers_at: first as u8, is_deep: is_deep.into(), tiles: tiles as u16, tiling })
+        Some(LlStep {
+            transfers_at: (first - self.call_at).try_into().ok()?,
+            is_deep: is_deep.into(),
+            tiles: tiles as u16,
+            tiling,
+        })
     }
 
     fn transfer(&mut self, resolver: Resolver<'_>, transfer: &Transfer) -> Option<LlTransfer> {
         let Resolver { binding, work: Work { call, .. } } = resolver;
         let mut record = LlTransfer {
             size: resolver.bytes(call.parts.span(transfer.extent).count)?,
-            places_at: self.used.try_into().ok()?,
+            places_at: (self.used - self.call_at).try_into().ok()?,
             sources: transfer.sources.len().try_into().ok().filter(|&count| count < NOWHERE)?,
             order: NOWHERE,
             ..Zeroable::zeroed()

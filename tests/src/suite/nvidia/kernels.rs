@@ -14,7 +14,7 @@ use crate::suite::{KIB, MIB};
 use crate::world::World;
 
 tests! {
-    Threads: [each_common_call_uses_its_kernel],
+    Threads: [each_common_call_uses_its_kernel, a_short_exchange_of_sends_uses_the_ll_kernel],
     Processes: [
         set_up_needs_no_compiler,
         the_driver_compiles_ptx_if_it_refuses_the_machine_code,
@@ -72,6 +72,24 @@ fn each_common_call_uses_its_kernel(suite: &Suite) -> Outcome {
                     "{call} should use the {kernel} kernel:\n{log}"
                 );
             }
+        }
+    }
+    Ok(())
+}
+
+/// This is how PyTorch makes an uneven all-to-all: each rank has a send and a receive for every rank, itself included.
+fn a_short_exchange_of_sends_uses_the_ll_kernel(suite: &Suite) -> Outcome {
+    need_cuda(suite)?;
+    // Each message needs a block, and the stand-in has too few for eight ranks.
+    for size in [2, if StandIn::open(suite).is_ok() { 1 } else { 8 }] {
+        let world = suite.setup(size).connect();
+        let mut case = world.draw(suite).case(Form::Messages, DataType::F64, Operator::Sum, 64);
+        case.counts.iter_mut().flatten().zip(0..).for_each(|(count, index)| *count = 1 + index);
+        for manner in &mut case.manners {
+            (manner.storage, manner.in_place, manner.skew) = (Storage::Ordinary, false, [0; 2]);
+        }
+        for log in logs_of(&world, case) {
+            assert!(log.contains("kernel=\"LL\""), "{size} ranks should use the LL kernel:\n{log}");
         }
     }
     Ok(())

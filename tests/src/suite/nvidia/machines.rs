@@ -1,6 +1,6 @@
 //! On each of the stand-in's machines, every rank chooses the expected links and algorithm, and gets right results.
 
-use weftline::Algorithm::{self, Hierarchical, Nvls, TwoShot};
+use weftline::Algorithm::{Hierarchical, Nvls, TwoShot};
 use weftline::Features;
 
 use super::lab::{Findings, Job, Lab, Work};
@@ -65,7 +65,7 @@ fn pcie_peer_access_stays_inside_a_numa_node(suite: &Suite) -> Outcome {
         (Lab::open(suite)?, Job::new("a100_two_sockets", 1, 4, 2).with(|process| process.device += 2));
     let findings = lab.run(&job)?;
     findings.assert_links(|_, _| HOST_MEMORY).assert_reason([1, 2], "between NUMA nodes");
-    findings.assert_choice(Algorithm::Ring, Some("no multicast"));
+    findings.assert_choice(TwoShot, Some("no multicast"));
     lab.run(&job.doing(Work::Least).without(Features::NUMA))?.assert_links(|_, _| ("pcie", 1));
     Ok(())
 }
@@ -212,7 +212,7 @@ fn what_is_turned_off_is_never_called(suite: &Suite) -> Outcome {
                 .as_ref()
                 .is_err_and(|reason| reason.to_string().contains("turned off"))
         );
-        assert_ne!(findings.agreed().algorithms[0], Some(Algorithm::Nvls));
+        assert_ne!(findings.agreed().algorithms[0], Some(Nvls));
     };
 
     let findings = lab.run(&job.clone().without(Features::NVLS))?;

@@ -49,6 +49,9 @@ pub(super) fn play(suite: &Suite, driver: &StandIn, world: &World) {
     }
     let broadcast = symmetric(Form::Broadcast, DataType::F32, Operator::Sum, COUNT, true);
     assert_eq!(is_unstaged(&broadcast), me == broadcast.root);
+    let mut shifted = broadcast.clone();
+    shifted.manners[(broadcast.root + 1) % broadcast.manners.len()].skew = [4, 4];
+    assert!(!is_unstaged(&shifted), "a rank that receives has another offset");
 
     let sum = symmetric(Form::AllReduce, DataType::F32, Operator::Sum, COUNT, false);
     let changes: [(&str, fn(&mut Case)); 4] = [
