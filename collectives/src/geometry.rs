@@ -182,7 +182,7 @@ fn divide(room: usize, mailboxes: usize, limits: &Limits) -> Layout {
     let half = room.saturating_sub(2 * layout.size().0) / 2;
     // Two hops of LL, each at twice the data's size, with every slot rounded up to 16 bytes.
     let ll = if limits.ll_size.0 == 0 { 0 } else { 4 * (limits.ll_size.0 + 16 * mailboxes) };
-    layout.ll = Bytes(ll.next_multiple_of(128).min(half / 4) & !127);
+    layout.ll = Bytes(ll.next_multiple_of(128).min(half / 2) & !127);
     let scratch = (8 * limits.round_size.0).max(mailboxes * Bytes::kib(64).0);
     layout.scratch = Bytes(scratch.min(half - layout.ll.0) & !127);
     layout

@@ -15,7 +15,7 @@ fn bench_prints_one_object_with_the_promised_fields() {
         "all_reduce all_gather reduce_scatter broadcast reduce alltoall alltoallv gather scatter sendrecv"
             .split(' ')
     {
-        let report = json(&format!("bench {op} --ranks 3 -b 3K -e 192K -f 8 -n 2 -w 1"), &[]);
+        let report = json(&format!("bench {op} --ranks 3 -b 3K -e 192K -f 8 -n 2 -w 1 --pause 1"), &[]);
         assert_eq!(
             (&report["op"], &report["backend"], &report["ranks"]),
             (&op.into(), &"host".into(), &3.into())
@@ -26,7 +26,8 @@ fn bench_prints_one_object_with_the_promised_fields() {
         assert_eq!(sizes, [3 << 10, 24 << 10, 192 << 10], "{op}");
         for row in results {
             assert!(row["algo"].is_string() && row["wrong"] == 0, "{row}");
-            for figure in ["time_us", "algbw_gbs", "busbw_gbs", "p50_us", "p90_us", "p99_us"] {
+            for figure in ["time_us", "predicted_us", "algbw_gbs", "busbw_gbs", "p50_us", "p90_us", "p99_us"]
+            {
                 assert!(row[figure].as_f64().is_some_and(|figure| figure > 0.0), "{row}");
             }
         }

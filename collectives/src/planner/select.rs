@@ -12,7 +12,7 @@ use crate::geometry::LARGEST_MESSAGE;
 /// The largest network message of a put, which must fit the inbox of the peer's proxy.
 const LARGEST_PUT: Bytes = Bytes::kib(256);
 /// About what a worker copies in the time that starting a piece takes.
-const PIECE_COST: Bytes = Bytes::kib(64);
+const PIECE_COST: Bytes = Bytes::kib(256);
 
 /// One way to run a call.
 #[derive(Clone, Debug)]
@@ -177,8 +177,7 @@ impl Selector {
             false => (self.geometry.network_pair_channels(), self.facts.size - 1),
         };
         let fair = (self.geometry.workers / (2 * peers)).max(1) as usize;
-        let cost = std::env::var("X_COST").map_or(PIECE_COST.0, |text| text.parse().unwrap());
-        let best = (size.0 / cost).saturating_mul(fair).isqrt().max(fair);
+        let best = (size.0 / PIECE_COST.0).saturating_mul(fair).isqrt().max(fair);
         // Workers divide a power of two evenly more often than another number.
         (1 << best.min(1 << 16).ilog2()).min(most)
     }

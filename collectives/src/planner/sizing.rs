@@ -124,11 +124,7 @@ impl Budget<'_> {
         let mut largest = match self.queue {
             _ if ll => (self.limits.ll_size.0 / breadth).next_multiple_of(GRAIN),
             Some(_) => LARGEST_CHUNK,
-            None => (self.limits.round_size.0
-                * std::env::var("X_ROUND").map_or(4, |text| text.parse().unwrap())
-                / 4
-                / breadth)
-                .clamp(LINE, LARGEST_CHUNK),
+            None => (self.limits.round_size.0 / breadth).clamp(LINE, LARGEST_CHUNK),
         };
         if let Some(layout) = self.layout {
             let room = if ll { layout.ll.0 / 2 } else { layout.scratch.0 };

@@ -15,17 +15,21 @@ use crate::modules::Modules;
 use crate::per_gpu::PerGpu;
 use crate::sys::Object;
 
-/// The unused ranges of the module's memory for images, as starts and sizes. All are powers of two.
-pub struct Shelf(Mutex<Vec<(Address, Bytes)>>);
+/// A buddy allocator of the module's memory for images.
+pub struct Shelf {
+    start: Address,
+    /// Starts and sizes. Each size is a power of two.
+    unused: Mutex<Vec<(Address, Bytes)>>,
+}
 
 impl Shelf {
     pub fn new(start: Address, size: Bytes) -> Self {
-        Self(Mutex::new(vec![(start, size)]))
+        Self { start, unused: Mutex::new(vec![(start, size)]) }
     }
 
     /// Takes the shortest range that will do, and puts back the halves that it does not need.
     fn take(&self, wanted: Bytes) -> Option<Address> {
-        let mut unused = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut unused = self.unused.lock().unwrap_or_else(PoisonError::into_inner);
         let fitting = (0..unused.len()).filter(|&index| unused[index].1 >= wanted);
         let shortest = fitting.min_by_key(|&index| unused[index].1)?;
         let (start, mut size) = unused.swap_remove(shortest);
@@ -34,6 +38,17 @@ impl Shelf {
             unused.push((start + size, size));
         }
         Some(start)
+    }
+
+    /// Joins the range with its other half for as long as that is unused, so that long images still find room later.
+    fn put_back(&self, mut start: Address, mut size: Bytes) {
+        let mut unused = self.unused.lock().unwrap_or_else(PoisonError::into_inner);
+        let buddy =
+            |start: Address, size: Bytes| Address(self.start.0 + ((start.0 - self.start.0) ^ size.0 as u64));
+        while let Some(index) = unused.iter().position(|&range| range == (buddy(start, size), size)) {
+            (start, size) = (start.min(unused.swap_remove(index).0), Bytes(2 * size.0));
+        }
+        unused.push((start, size));
     }
 }
 
@@ -90,7 +105,7 @@ impl Spill {
 impl Drop for Spill {
     fn drop(&mut self) {
         if let Some((shelf, start)) = self.copy.filter(|_| !self.context.is_inherited()) {
-            shelf.0.lock().unwrap_or_else(PoisonError::into_inner).push((start, self.memory.size()));
+            shelf.put_back(start, self.memory.size());
         }
     }
 }
@@ -137,5 +152,16 @@ mod tests {
         let shelf = Shelf::new(Address(64), Bytes(64));
         let taken = [8, 32, 16, 16, 8, 8].map(|size| shelf.take(Bytes(size)).map(|start| start.0));
         assert_eq!(taken, [Some(64), Some(96), Some(80), None, Some(72), None]);
+    }
+
+    #[test]
+    fn short_images_that_are_gone_leave_room_for_a_long_one() {
+        let shelf = Shelf::new(Address(8), Bytes(64));
+        let taken = [8, 8, 16, 32].map(|size| (shelf.take(Bytes(size)).unwrap(), Bytes(size)));
+        for index in [3, 0, 2, 1] {
+            assert_eq!(shelf.take(Bytes(64)), None);
+            shelf.put_back(taken[index].0, taken[index].1);
+        }
+        assert_eq!(shelf.take(Bytes(64)), Some(Address(8)));
     }
 }

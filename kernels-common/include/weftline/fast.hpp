@@ -17,7 +17,7 @@ INLINE bool open_channel(Channel& channel, u64& counter) {
     u64 claimed = counter;
     channel.sequence = sequence_after(channel.batch, claimed);
     if (is_rare(claimed & 1)) return false;
-    prepare_channel(channel);
+    if (channel.work.role != ALONE) prepare_channel(channel);
     return true;
 }
 

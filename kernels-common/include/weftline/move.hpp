@@ -32,6 +32,10 @@ INLINE void fold_wide(const Tiles& tiles, Fold fold) {
 #pragma unroll
             for (u32 s = 0; s < BREADTH; s++)
                 if (first + s < tiles.sources) load_wide(tiles.source(first + s), at, tiles.end, data[s]);
+            // A fold writes little, so only its loads' latency bounds it, and registers hold too few of those.
+#pragma unroll
+            for (u32 s = 0; s < BREADTH; s++)
+                if (first + s < tiles.sources) prefetch_wide<DEPTH>(tiles.source(first + s), at, tiles.end);
 #pragma unroll
             for (u32 s = 0; s < BREADTH; s++) {
                 if (first + s >= tiles.sources) break;
@@ -157,7 +161,7 @@ INLINE bool resolve(const Piece& piece, MoveTable& table, Step step, const u64* 
         if (place.kind() == LL_SOURCE || place.kind() == LL_TARGET) marks |= Location::IS_LL;
         if (HAS_MULTICAST && (place.kind() == MULTICAST || place.kind() == MULTICAST_BUFFER)) marks |= Location::IS_MULTICAST;
         if (is_buffer && chunk.is_one_of_many) marks |= Location::IS_STREAMED;
-        if (is_buffer ? place.local_rank() == NOBODY : place.kind() == SCRATCH && place.local_rank() == piece.batch.me) marks |= Location::IS_NEAR;
+        if (place.kind() == SCRATCH && place.local_rank() == piece.batch.me) marks |= Location::IS_NEAR;
         table.locations[i - count] = Location::of(address, marks);
         table.writers[i - count] = place.local_rank();
         is_narrow |= is_scaled || address % 16 != 0;

@@ -12,7 +12,7 @@ struct Location {
     static constexpr u64 IS_LL = 1ull << 63, IS_MULTICAST = 1ull << 62;
     static constexpr u64 IS_SCALED = 1ull << 61;    // An input of a pre-multiplied sum.
     static constexpr u64 IS_STREAMED = 1ull << 60;  // Used once, so it should not push scratch out of the cache.
-    static constexpr u64 IS_NEAR = 1ull << 59;      // In this rank's own buffers or scratch.
+    static constexpr u64 IS_NEAR = 1ull << 59;      // In this rank's own scratch.
     u64 word;
 
     static INLINE Location of(u64 address, u64 marks) { return {address << MARKS >> MARKS | marks}; }
@@ -67,16 +67,20 @@ INLINE bool end_move(const Piece&) { return true; }
 #endif
 }  // namespace multicast
 
-// These two access 16 bytes at `at`, and at the same place in the next DEPTH - 1 rows.
+// A wide access is of 16 bytes at `at`, and at the same place in the next DEPTH - 1 rows.
 template <u32 DEPTH>
 INLINE void load_wide(Location source, u32 at, u32 end, Pair (&data)[DEPTH]) {
     u64 address = source.address() + at, policy = source.policy();
 #pragma unroll
     for (u32 u = 0; u < DEPTH; u++)
         if (at + WIDE_ROW * u < end) data[u] = gpu::load_pair(address + WIDE_ROW * u, policy);
-    // Registers hold too few loads to cover the memory's latency, so each thread asks for a line of the warp's next tile.
-    u32 ahead = warps() * WIDE_ROW * DEPTH + (128 - 16) * lane();
-    if (source.word & Location::IS_NEAR && 128 * lane() < WIDE_ROW * DEPTH && at + ahead < end) gpu::prefetch(address + ahead);
+}
+
+// Each of the first threads asks for a line of the warp's next tile.
+template <u32 DEPTH>
+INLINE void prefetch_wide(Location source, u32 at, u32 end) {
+    u32 next = at + warps() * WIDE_ROW * DEPTH + (128 - 16) * lane();
+    if (source.word & Location::IS_NEAR && 128 * lane() < WIDE_ROW * DEPTH && next < end) gpu::prefetch(source.address() + next);
 }
 
 template <u32 DEPTH>

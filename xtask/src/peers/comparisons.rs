@@ -22,6 +22,7 @@ const fn all_reduce(title: &'static str, suite: &'static str) -> Comparison {
 
 const ON_CPU: &[Comparison] = &[
     all_reduce("Ordinary buffers", "shared"),
+    all_reduce("Through libnccl", "libnccl"),
     all_reduce("Registered windows", "windows"),
     all_reduce("TCP on loopback", "tcp"),
     all_reduce("8 ranks on 2 cores", "crowded"),

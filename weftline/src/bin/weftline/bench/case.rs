@@ -1,5 +1,7 @@
 //! One row of the table: which elements each rank gives, and which it must get.
 
+use std::time::Duration;
+
 use weftline::{
     Address, Buffers, Bytes, Collective, Communicator, DataType, Group, Operation, Operator, Reduction,
     Result, Stream,
@@ -128,6 +130,26 @@ impl Case {
             }
         };
         (collective, None)
+    }
+
+    /// The model's time for one call on these buffers, unless it knows no counts.
+    ///
+    /// # Safety
+    /// The buffers must have the case's [lengths](Self::lengths).
+    pub unsafe fn predict(
+        &self,
+        communicator: &Communicator,
+        [input, output]: [Address; 2],
+    ) -> Result<Option<Duration>> {
+        let [input_length, output_length] = self.lengths();
+        // SAFETY: the caller's promise.
+        let buffers =
+            || unsafe { Buffers::raw(self.data_type, (input, input_length), (output, output_length)) };
+        let ((first, second), mut group) = (self.operations(buffers), Group::new());
+        for operation in std::iter::once(first).chain(second) {
+            group.add(communicator, operation);
+        }
+        Ok(Some(group.predict()?).filter(|_| self.shares.is_none()))
     }
 
     /// Queues a call for each pair of an input's and an output's address. Several calls make one group.

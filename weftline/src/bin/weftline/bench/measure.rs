@@ -1,6 +1,6 @@
 //! One rank's share of the timing and the checking.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weftline::{
     Address, Algorithm, Bytes, Collective, Communicator, DataType, Error, Operation, Operator, Result, Stream,
@@ -74,7 +74,11 @@ pub fn all(
                 let out_of_place = bench.measure(case, None)?;
                 let in_place =
                     case.in_place_offsets().map(|offsets| bench.measure(case, Some(offsets))).transpose()?;
-                report.add(case, algorithm, out_of_place, in_place)?;
+                // SAFETY: the buffers hold the largest case.
+                let predicted = unsafe {
+                    case.predict(communicator, bench.buffers.each_ref().map(|buffer| buffer.address))
+                }?;
+                report.add(case, (algorithm, predicted), out_of_place, in_place)?;
             }
         }
     }
@@ -165,7 +169,15 @@ impl Bench<'_> {
             if in_place.is_none() {
                 // Waiting for each step slows a stream down, so the percentiles get a pass of their own.
                 line_up()?;
-                samples = (0..steps.min(MOST_SAMPLES)).map(|_| seconds_per_call(1)).collect::<Result<_>>()?;
+                let sample = |_| {
+                    // A thread that slept would wake late, which its peers would count as the call's time.
+                    let end = Instant::now() + Duration::from_millis(arguments.pause.into());
+                    while Instant::now() < end {
+                        std::hint::spin_loop();
+                    }
+                    seconds_per_call(1)
+                };
+                samples = (0..steps.min(MOST_SAMPLES)).map(sample).collect::<Result<_>>()?;
                 // The timed calls had the input of the last check, so they must have left its output.
                 if let Some(last) = arguments.check.checked_sub(1) {
                     wrong = wrong.max(count_wrong(last)?);

@@ -90,6 +90,9 @@ pub struct Arguments {
     /// Iterations before the timed ones
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value_t = 5)]
     warmup_iters: u32,
+    /// Keep the thread busy for this long before each iteration that is timed for the percentiles
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = 0)]
+    pause: u16,
     /// The element type, by our name (f32, bf16, i8, ...) or by nccl-tests' (float, half, ...), or "all"
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32", value_parser = data_types)]
     datatype: Choice<DataType>,

@@ -1,5 +1,7 @@
 //! What rank 0 prints: the table, row by row, or one JSON object at the end.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use weftline::hal::links::LinkKind;
 use weftline::{Algorithm, Communicator, DataType, Error, Operator, Rank, Result};
@@ -36,6 +38,8 @@ struct Row {
     redop: Option<Operator>,
     root: Option<u32>,
     algo: Algorithm,
+    /// The model's time for one staged call.
+    predicted_us: Option<f64>,
     #[serde(flatten)]
     figures: Figures,
     p50_us: f64,
@@ -126,7 +130,7 @@ impl Report {
     pub fn add(
         &mut self,
         case: &Case,
-        algo: Algorithm,
+        (algo, predicted): (Algorithm, Option<Duration>),
         out_of_place: Measurement,
         in_place: Option<Measurement>,
     ) -> Result<()> {
@@ -144,6 +148,7 @@ impl Report {
             redop: case.collective.reduces().then_some(case.operator),
             root: case.collective.is_rooted().then_some(case.root),
             algo,
+            predicted_us: predicted.map(|time| time.as_secs_f64() * 1e6),
             figures: figures(out_of_place),
             p50_us,
             p90_us,
