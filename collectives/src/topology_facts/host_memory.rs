@@ -8,15 +8,15 @@ use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::topology::{Domain, Topology};
 use weftline_hal_core::{Bytes, LocalRank};
 
-/// A few pieces fill PCIe. Each further one polls, and counts its end in a word that all of them update in turn.
-const MOST_PIECES: u32 = 8;
-/// About what PCIe carries during the round trips of one piece's handshake.
-const PIECE_SIZE: Bytes = Bytes::kib(16);
+/// These fill PCIe in both directions. Each further one polls, and counts its end in a word that all of them update in turn.
+const MOST_PIECES: u32 = 16;
+/// About what a piece copies over PCIe during the round trips of its handshake.
+const PIECE_SIZE: Bytes = Bytes::kib(64);
 /// A piece's first round only writes and its last only reads. Short rounds keep both directions busy for longer.
-const ROUND_SIZE: Bytes = Bytes::kib(64);
+const ROUND_SIZE: Bytes = Bytes::kib(128);
 /// A rank that waits for LL packets reads all of them again and again, at twice the data's size. Beyond this much for
 /// each piece, a fence and one polled flag take less time.
-const LL_SIZE: Bytes = Bytes::kib(2);
+const LL_SIZE: Bytes = Bytes::kib(16);
 
 /// The limits by which to plan on `topology`, for executors that have `limits`.
 pub(crate) fn limits_on(topology: &Topology, mut limits: Limits) -> Limits {
