@@ -109,6 +109,16 @@ impl MemoryManager {
             && steps.is_some_and(|steps| steps.contains(StepKinds::SYMMETRIC))
     }
 
+    /// How much to allocate for a buffer of `size`, so that it can be bound.
+    pub(super) fn bindable_size(&self, size: Bytes) -> Bytes {
+        let round_up = || {
+            let granularity =
+                self.device.memory().multicast().ok()?.granularity(self.topology.size()).ok()?;
+            size.round_up(granularity)
+        };
+        (size >= LEAST_BOUND && self.has_symmetric_plans()).then(round_up).flatten().unwrap_or(size)
+    }
+
     /// Binds a registered buffer of every rank to a multicast object, or says why not. The calling thread must hold the
     /// communicator's turn, since this gathers.
     pub fn bind(&self, registration: Option<&Registration>) -> Result<Capability> {
@@ -155,8 +165,7 @@ impl MemoryManager {
         } else if BOUND.load(Ordering::Relaxed) >= MOST_BOUND {
             "too many other buffers are bound"
         } else {
-            let size =
-                entry.size.round_up(multicast.granularity(self.topology.size())?).unwrap_or(entry.size);
+            let size = self.bindable_size(entry.size);
             return Ok((entry, multicast.allocation_at(entry.start, size)?, size));
         };
         Err(Error::unsupported(refusal))

@@ -83,7 +83,8 @@ fn refusals_reach_every_rank(driver: &StandIn, world: &World) {
 
     let vmm = player.device().memory().vmm().unwrap();
     let fabric = player.device().memory().fabric();
-    let size = Bytes(4 * MIB);
+    // The coarsest multicast granularity of these machines is 8 MiB.
+    let size = Bytes(16 * MIB);
     let memory =
         vmm.map(&*fabric.map_or_else(|_| vmm.create(size), |fabric| fabric.create(size)).unwrap()).unwrap();
     let bind = |offset: usize, size: usize| {
@@ -93,5 +94,5 @@ fn refusals_reach_every_rank(driver: &StandIn, world: &World) {
     };
     assert_eq!(bind(0, 3 * MIB), Ok(()));
     assert!(bind(256 * me, MIB).unwrap_err().contains("not the start of one allocation"));
-    assert!(bind(0, if me == 0 { MIB } else { 3 * MIB }).unwrap_err().contains("differ in size"));
+    assert!(bind(0, if me == 0 { MIB } else { 9 * MIB }).unwrap_err().contains("differ in size"));
 }
