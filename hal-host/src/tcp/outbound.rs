@@ -58,6 +58,14 @@ impl Outbound {
         self.frames.push_back(Frame { header, request });
     }
 
+    /// Puts a grant after the earlier ones, and before all other frames that have not begun to leave. Behind a long
+    /// message it would keep the peer from sending until that has crossed, and the link would carry one way at a time.
+    pub fn push_grant(&mut self, header: Header) {
+        let begun = usize::from(self.partial > 0);
+        let grants = self.frames.iter().skip(begun).take_while(|frame| frame.header.kind == Header::GRANT);
+        self.frames.insert(begun + grants.count(), Frame { header, request: None });
+    }
+
     pub fn has_frames(&self) -> bool {
         !self.frames.is_empty()
     }
@@ -120,5 +128,22 @@ impl Outbound {
     /// Whether the other host has every completed send.
     pub fn is_delivered(&self, socket: &Socket) -> bool {
         self.settled <= self.written.saturating_sub(socket.unacknowledged())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grants_keep_their_order_and_pass_all_but_the_frame_that_is_leaving() {
+        let (header, mut outbound) =
+            (|kind, value| Header { kind, tag: 0, value, read: 0 }, Outbound::default());
+        outbound.push(header(Header::DATA, 1), None);
+        outbound.push(header(Header::DATA, 2), None);
+        outbound.advance(1);
+        outbound.push_grant(header(Header::GRANT, 3));
+        outbound.push_grant(header(Header::GRANT, 4));
+        assert_eq!(Vec::from_iter(outbound.frames.iter().map(|frame| frame.header.value)), [1, 3, 4, 2]);
     }
 }

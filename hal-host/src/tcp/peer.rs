@@ -123,8 +123,12 @@ impl Peer {
             self.is_report_urgent = false;
             for tag in self.unreported.drain(..) {
                 if let Some(value) = self.receiving.get_mut(&tag).and_then(Receiving::report) {
-                    self.outbound
-                        .push(Header { kind: Header::GRANT, tag, value, read: self.inbound.read }, None);
+                    self.outbound.push_grant(Header {
+                        kind: Header::GRANT,
+                        tag,
+                        value,
+                        read: self.inbound.read,
+                    });
                 }
             }
             match self.outbound.write(socket) {
