@@ -105,8 +105,10 @@ exports! {
             return Ok(Code::Success);
         }
         comm.start(move |ticket| {
-            let verdict = ticket.communicator()?.bind_multicast(registration.as_deref())?;
-            Ok(verdict.unwrap_or_else(|reason| tracing::info!("NVLS will stage calls on a window: {reason}")))
+            if let Err(reason) = ticket.communicator()?.bind_multicast(registration.as_deref())? {
+                tracing::info!("NVLS will stage calls on a window: {reason}");
+            }
+            Ok(())
         })
     }
 

@@ -54,7 +54,8 @@ pub(super) fn play(suite: &Suite, driver: &StandIn, world: &World) {
     assert!(!is_unstaged(&shifted), "a rank that receives has another offset");
 
     let sum = symmetric(Form::AllReduce, DataType::F32, Operator::Sum, COUNT, false);
-    let changes: [(&str, fn(&mut Case)); 4] = [
+    type Change = fn(&mut Case);
+    let changes: [(&str, Change); 4] = [
         ("one rank has other offsets", |case| case.manners[1].skew = [4, 4]),
         ("one rank works in place", |case| case.manners[0].in_place = true),
         ("one rank has no window", |case| case.manners[1].storage = Storage::Registered),
