@@ -94,7 +94,7 @@ fn host_memory_gets_few_pieces_and_packets_only_for_short_calls() {
     let sites = vec![*load("a100-8").unwrap().site(Rank(0)); 2];
     let domain = Domain::new(vec![Rank(0), Rank(1)], false, |_, _| LinkKind::HostMemory.into());
     let topology = Topology::new(sites, vec![domain]).unwrap();
-    for (kib, cut) in [(1, ("packets", 1)), (32, ("single", 2)), (16 << 10, ("pipeline", 8))] {
+    for (kib, cut) in [(1, ("packets", 1)), (32, ("packets", 2)), (16 << 10, ("pipeline", 16))] {
         let estimate = all_reduce(&topology, Bytes::kib(kib)).estimate;
         assert_eq!((estimate.protocol, estimate.pieces), cut, "{kib} KiB");
     }
