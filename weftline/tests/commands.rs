@@ -26,11 +26,11 @@ fn bench_prints_one_object_with_the_promised_fields() {
         assert_eq!(sizes, [3 << 10, 24 << 10, 192 << 10], "{op}");
         for row in results {
             assert!(row["algo"].is_string() && row["wrong"] == 0, "{row}");
-            assert_eq!(
-                row["predicted_us"].as_f64().is_some_and(|time| time > 0.0),
-                op != "alltoallv",
-                "{row}"
-            );
+            if op == "alltoallv" {
+                assert!(row["predicted_us"].is_null(), "{row}");
+            } else {
+                assert!(row["predicted_us"].as_f64() > Some(0.0), "{row}");
+            }
             for figure in ["time_us", "algbw_gbs", "busbw_gbs", "p50_us", "p90_us", "p99_us"] {
                 assert!(row[figure].as_f64().is_some_and(|figure| figure > 0.0), "{row}");
             }

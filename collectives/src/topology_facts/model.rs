@@ -251,7 +251,7 @@ mod tests {
     /// A file with these sets of times, all for one job.
     fn tuned(sets: &[&str]) -> String {
         let machine = r#"{"ranks": 2, "hosts": 1, "domains": 1, "links": ["pcie"], "multicast": false}"#;
-        let job = format!(r#"{{"backends": ["cuda"], "workers": 32, "machine": {machine}}}"#);
+        let job = format!(r#"{{"backends": ["host"], "workers": 32, "machine": {machine}}}"#);
         let entries = sets.iter().map(|times| format!(r#"{{"job": {job}, "times_us": {times}}}"#));
         format!(r#"{{"tuned": [{}]}}"#, Vec::from_iter(entries).join(","))
     }
