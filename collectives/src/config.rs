@@ -1,5 +1,6 @@
 //! All that a rank needs to know to become part of a communicator.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use weftline_hal_core::net::Provider;
 use weftline_hal_core::{Bytes, Device, Error, Rank, Result};
 
 use crate::bootstrap::{Rendezvous, UniqueId};
+use crate::geometry::MOST_SCRATCH;
 use crate::planner::Algorithms;
 use crate::topology_facts::Model;
 
@@ -24,22 +26,31 @@ pub struct Membership {
     pub timeout: Duration,
     /// Whether this rank, once it has reached the bootstrap root, waits for the others with no deadline.
     pub patient: bool,
-    /// The network interface at which other ranks reach this one. By default it is the one that routes to the
-    /// bootstrap root. TCP stripes its traffic over a list of names with commas.
+    /// How long a host may be silent before all its ranks are lost. A shorter outage heals.
+    pub silence: Duration,
+    /// Whether a shrink needs more than half of the ranks that may still live, or half and the lowest of them. That
+    /// keeps both sides of a partition from going on.
+    pub needs_majority: bool,
+    /// The network interface that carries this rank's traffic. By default the rank offers all its host's addresses.
+    /// TCP stripes its traffic over a list of names with commas.
     pub interface: Option<String>,
+    /// The TCP ports on which this rank may listen, other than a root address's. By default any will do.
+    pub ports: Option<RangeInclusive<u16>>,
     pub(crate) rendezvous: Rendezvous,
 }
 
 impl Membership {
     /// The default timeout.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+    /// The default for [`Self::silence`].
+    pub const DEFAULT_SILENCE: Duration = Duration::from_secs(60);
 
     /// For ranks that all hold the same id.
     pub fn with_id(id: UniqueId, rank: Rank, size: usize) -> Self {
         Self::new(Rendezvous::Id(id), rank, size)
     }
 
-    /// For ranks that meet at `address`, a `host:port` on which rank 0 listens. Only those who know
+    /// For ranks that meet at `address`, the `host:port` at which they reach the root. Only those who know
     /// `token` get in. An empty token stands for the user's own secret, in `~/.config/weftline/secret`.
     pub fn with_root(address: impl Into<String>, token: impl Into<String>, rank: Rank, size: usize) -> Self {
         Self::new(
@@ -59,7 +70,18 @@ impl Membership {
     }
 
     fn new(rendezvous: Rendezvous, rank: Rank, size: usize) -> Self {
-        Self { rank, size, timeout: Self::DEFAULT_TIMEOUT, patient: false, interface: None, rendezvous }
+        let (timeout, silence) = (Self::DEFAULT_TIMEOUT, Self::DEFAULT_SILENCE);
+        Self {
+            rank,
+            size,
+            timeout,
+            patient: false,
+            silence,
+            needs_majority: true,
+            interface: None,
+            ports: None,
+            rendezvous,
+        }
     }
 }
 
@@ -120,8 +142,6 @@ impl Config {
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        // Backends keep offsets into scratch in 32 bits.
-        const MOST_SCRATCH: Bytes = Bytes::mib(2048);
         if let Some(scratch) = self.scratch.filter(|&scratch| scratch > MOST_SCRATCH) {
             return Err(Error::invalid(format!(
                 "{scratch} of scratch is more than the {MOST_SCRATCH} allowed"

@@ -1,30 +1,31 @@
-//! The wording of each way in which a communicator can fail. Signatures are passed as their three words.
+//! The wording of each way in which a communicator can fail. Calls are passed as [their names](call).
 
 use std::time::Duration;
 
-use weftline_hal_core::{Error, ErrorKind, Rank, Signature};
+use weftline_hal_core::{Collective, Error, ErrorKind, Rank, Signature};
 
-use crate::bootstrap::Bootstrap;
+use crate::bootstrap::{Bootstrap, Fate};
 
-pub(crate) fn call(signature: [u64; 3]) -> String {
-    Signature::from_words(signature)
-        .map_or_else(|| "an unknown call".into(), |signature| signature.to_string())
+/// The name of the call with this signature, which does not say whether it `is_send` or a receive.
+pub(crate) fn call(signature: [u64; 3], is_send: Option<bool>) -> String {
+    let Some(signature) = Signature::from_words(signature) else { return "an unknown call".into() };
+    let direction = is_send.map_or("send or receive", |is_send| if is_send { "send" } else { "receive" });
+    signature.to_string().replacen(Collective::SendRecv.name(), direction, 1)
 }
 
-pub(crate) fn overlap(ours: [u64; 3]) -> Error {
-    Error::new(ErrorKind::Busy, format!("{} overlapped another launch on the same communicator", call(ours)))
+pub(crate) fn overlap(ours: &str) -> Error {
+    Error::new(ErrorKind::Busy, format!("{ours} overlapped another launch on the same communicator"))
         .with_hint("with graph mixing off, order each replay after the communicator's other work")
 }
 
-pub(crate) fn withdrawn(bootstrap: &Bootstrap, peer: Option<Rank>, ours: [u64; 3]) -> Error {
+pub(crate) fn withdrawn(bootstrap: &Bootstrap, peer: Option<Rank>, ours: &str) -> Error {
     let who = peer.map_or_else(|| "a rank of the multicast object".into(), |peer| bootstrap.describe(peer));
-    let error =
-        Error::new(ErrorKind::PeerLost, format!("{} needs {who}, which has given up the call", call(ours)));
+    let error = Error::new(ErrorKind::PeerLost, format!("{ours} needs {who}, which has given up the call"));
     peer.into_iter().fold(error, Error::with_peer).with_hint("look at that rank's output")
 }
 
-pub(crate) fn mismatch(bootstrap: &Bootstrap, peer: Rank, ours: [u64; 3], theirs: [u64; 3]) -> Error {
-    let (ours, theirs, me, name) = (call(ours), call(theirs), bootstrap.rank(), bootstrap.describe(peer));
+pub(crate) fn mismatch(bootstrap: &Bootstrap, peer: Rank, ours: &str, theirs: &str) -> Error {
+    let (me, name) = (bootstrap.rank(), bootstrap.describe(peer));
     let error = if ours == theirs {
         let message = format!("{me} and {name} both called {ours}, but the calls do not match");
         Error::new(ErrorKind::Mismatch, message)
@@ -36,17 +37,42 @@ pub(crate) fn mismatch(bootstrap: &Bootstrap, peer: Rank, ours: [u64; 3], theirs
     error.with_peer(peer)
 }
 
-/// `clean` says whether `peer` said goodbye before it went.
-pub(crate) fn lost(bootstrap: &Bootstrap, peer: Rank, clean: bool, ours: [u64; 3]) -> Error {
-    let peer_state = if clean { "has dropped the communicator" } else { "has exited or was killed" };
-    let message = format!("{} needs {}, which {peer_state}", call(ours), bootstrap.describe(peer));
+pub(crate) fn lost(bootstrap: &Bootstrap, peer: Rank, fate: Fate, ours: &str) -> Error {
+    if fate == Fate::Silent {
+        return lost_while_idle(bootstrap, peer, fate).during(ours);
+    }
+    let peer_state =
+        if fate.is_clean() { "has dropped the communicator" } else { "has exited or was killed" };
+    let message = format!("{ours} needs {}, which {peer_state}", bootstrap.describe(peer));
     Error::new(ErrorKind::PeerLost, message).with_peer(peer).with_hint("look at that rank's output")
 }
 
-pub(crate) fn overdue(ours: [u64; 3], waited: Duration, peer: Option<Rank>, awaited: &str) -> Error {
-    let error = Error::new(ErrorKind::Timeout, format!("{} waited {waited:?} for {awaited}", call(ours)))
-        .with_hint("if that is no fault, raise WEFTLINE_TIMEOUT");
-    peer.into_iter().fold(error, Error::with_peer)
+/// For a rank that was killed or is on a silent host, whether or not a call needs it.
+pub(crate) fn lost_while_idle(bootstrap: &Bootstrap, peer: Rank, fate: Fate) -> Error {
+    let who = bootstrap.describe(peer);
+    let (message, hint) = match fate {
+        Fate::Silent => (
+            format!("{who} is lost: its host has been silent for {:?}", bootstrap.silence()),
+            "if such an outage is no fault, raise WEFTLINE_SILENCE",
+        ),
+        _ => (format!("{who} has been killed or has crashed"), "look at that rank's output"),
+    };
+    Error::new(ErrorKind::PeerLost, message).with_peer(peer).with_hint(hint)
+}
+
+/// `own_limit` is the call's own timeout, if it has one.
+pub(crate) fn overdue(
+    ours: &str,
+    (own_limit, timeout): (Option<Duration>, Duration),
+    peer: Option<Rank>,
+    awaited: &str,
+) -> Error {
+    let setting = if own_limit.is_some() { "the operation's timeout" } else { "WEFTLINE_TIMEOUT" };
+    let error = Error::new(
+        ErrorKind::Timeout,
+        format!("{ours} waited {:?} for {awaited}", own_limit.unwrap_or(timeout)),
+    );
+    peer.into_iter().fold(error.with_hint(format!("if that is no fault, raise {setting}")), Error::with_peer)
 }
 
 pub(crate) fn aborted() -> Error {

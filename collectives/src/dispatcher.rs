@@ -1,18 +1,20 @@
-//! Passes each message of a peer to the state that it concerns. All of this runs on the bootstrap thread.
+//! Passes each message of a peer to the state that it concerns. This runs on the bootstrap thread, except for what calls
+//! the device's driver. That may block, and the thread serves every communicator of the process.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use weftline_hal_core::{Device, Error, ErrorKind, Rank, Result};
+use weftline_hal_support::clock::Moment;
 use weftline_hal_support::exit::Pass;
 
-use crate::bootstrap::Handler;
-use crate::diagnosis;
+use crate::bootstrap::{Fate, Handler, Lobby, Reply};
 use crate::health::Health;
 use crate::memory::{Imports, Windows};
 use crate::messages::{Notice, Query, decode, encode};
 use crate::proxy::CallLog;
 use crate::survivors::Survivors;
+use crate::task_thread::TaskThread;
 
 /// The rank answers its peers for as long as this lives, since the bootstrap holds it only weakly.
 pub(crate) struct Dispatcher {
@@ -22,44 +24,60 @@ pub(crate) struct Dispatcher {
     pub imports: Arc<Imports>,
     pub calls: Arc<CallLog>,
     pub device: Arc<dyn Device>,
+    pub lobby: Weak<Lobby>,
+    pub driver_calls: TaskThread,
+}
+
+impl Dispatcher {
+    /// If no thread can be started for `work`, the reply is dropped, and the peer asks again.
+    fn answer_later(&self, reply: Reply, work: impl FnOnce() -> Result<Vec<u8>> + Send + 'static) {
+        // A peer may ask while this process exits, and a driver that is shutting down crashes if it is called.
+        let _ =
+            self.driver_calls.push(|| reply.send(Pass::take_or(ErrorKind::Aborted).and_then(|_pass| work())));
+    }
 }
 
 impl Handler for Dispatcher {
-    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>) -> Result<Vec<u8>> {
-        // A peer may ask while this process exits, and a driver that is shutting down crashes if it is called.
-        let pass = || Pass::take_or(ErrorKind::Aborted);
-        match decode(from, body)? {
-            Query::Memory(body) => {
-                let _pass = pass()?;
-                self.imports.accept(self.device.memory(), from, &body, descriptors)
+    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>, reply: Reply) {
+        let answer = match decode(from, body) {
+            Ok(Query::Memory(body)) => {
+                let (imports, device) = (self.imports.clone(), self.device.clone());
+                return self
+                    .answer_later(reply, move || imports.accept(device.memory(), from, &body, descriptors));
             }
-            Query::Waiting => {
+            Ok(Query::CloseGates(numbers)) => {
+                let windows = self.windows.clone();
+                return self.answer_later(reply, move || encode(&windows.close_gates(from, &numbers)?));
+            }
+            Ok(Query::Waiting) => {
                 let failure = self.health.check().err().filter(|error| error.peer().is_some());
-                encode(&self.health.stalls.answer(self.health.recorder.calls().pop(), failure))
+                encode(&self.health.stalls.answer(self.health.recorder.last(), failure))
             }
-            Query::CloseGates(numbers) => {
-                let _pass = pass()?;
-                encode(&self.windows.close_gates(from, &numbers)?)
-            }
-            Query::Shrink(check_in) => encode(&self.survivors.answer(from, check_in)),
-        }
+            Ok(Query::Progress) => encode(&self.health.progress()),
+            Ok(Query::Roll(digest)) => encode(&self.survivors.standing(from, digest)),
+            Ok(Query::StandDown { is_binding }) => encode(&self.survivors.stand_down(from, is_binding)),
+            Ok(Query::Invite(decision)) => encode(&self.survivors.accept(decision)),
+            Err(error) => Err(error),
+        };
+        reply.send(answer);
     }
 
     fn notice(&self, from: Rank, body: &[u8]) {
         match postcard::from_bytes(body) {
             // After a failure this rank's device may be in a call that the owner has left.
-            Ok(Notice::Release(number)) if self.health.check().is_ok() => self.imports.release(from, number),
+            Ok(Notice::Release(number)) if self.health.check().is_ok() => {
+                let imports = self.imports.clone();
+                let _ = self
+                    .driver_calls
+                    .push(move || Pass::take().into_iter().for_each(|_pass| imports.release(from, number)));
+            }
             Ok(Notice::Stalled(channel, theirs)) => {
                 if let Some(ours) = self.calls.contradiction(channel, &theirs) {
-                    self.health.fail(diagnosis::mismatch(
-                        &self.health.bootstrap,
-                        from,
-                        ours.signature,
-                        theirs.signature,
-                    ));
+                    self.health.fail(self.health.mismatch(from, ours.signature, theirs.signature));
                 }
             }
-            Ok(Notice::Left) => self.gone(from, true),
+            Ok(Notice::Left(fate)) => self.gone(from, fate),
+            Ok(Notice::OpenLobby) => self.lobby.upgrade().into_iter().for_each(|lobby| lobby.open()),
             Ok(Notice::Release(_)) | Err(_) => {}
         }
     }
@@ -68,11 +86,11 @@ impl Handler for Dispatcher {
         self.health.fail(error);
     }
 
-    fn gone(&self, rank: Rank, clean: bool) {
-        self.health.note_departure(rank, clean);
+    fn gone(&self, rank: Rank, fate: Fate) {
+        self.health.note_departure(rank, fate);
     }
 
-    fn tick(&self) {
-        self.health.tick();
+    fn tick(&self, now: Moment) {
+        self.health.tick(now);
     }
 }

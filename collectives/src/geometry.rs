@@ -7,6 +7,8 @@ use weftline_hal_core::plan::{Message, StepKinds};
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Bytes, Error, LocalRank, Result};
 
+/// Backends keep offsets into scratch in 32 bits.
+pub(crate) const MOST_SCRATCH: Bytes = Bytes::mib(2048);
 /// The largest network message of a collective or a send.
 pub(crate) const LARGEST_MESSAGE: Bytes = Bytes::kib(512);
 /// The largest chunk of a send through the pool.
@@ -54,6 +56,19 @@ impl Geometry {
     /// Divides at most `budget`, or the default for a job of that size, for ranks whose executors can all do `limits`.
     pub fn new(topology: &Topology, limits: &Limits, budget: Option<Bytes>) -> Result<Self> {
         let budget = budget.unwrap_or_else(|| default_budget(topology.size()));
+        Self::within(topology, limits, budget).ok_or_else(|| {
+            let mut larger =
+                (budget.0 / Bytes::mib(1).0 + 1..=MOST_SCRATCH.0 / Bytes::mib(1).0).map(Bytes::mib);
+            let least = larger.find(|&budget| Self::within(topology, limits, budget).is_some());
+            let hint = least.map_or("lower WEFTLINE_MAX_WORKERS".into(), |least| {
+                format!("raise WEFTLINE_SCRATCH to at least {least}")
+            });
+            Error::invalid(format!("{budget} of scratch is too little for {} ranks", topology.size()))
+                .with_hint(hint)
+        })
+    }
+
+    fn within(topology: &Topology, limits: &Limits, budget: Bytes) -> Option<Self> {
         let local_ranks = topology.domains().iter().map(|domain| domain.ranks().len()).max().unwrap_or(1);
         let networked = topology.domains().len() > 1;
         let useful =
@@ -94,11 +109,7 @@ impl Geometry {
             && pair.scratch.max(pool).min(geometry.collective.scratch) < Bytes::kib(1))
             || (networked && queue_size < queue::slot_at(16, Bytes::kib(1)))
             || geometry.arena_size().0 + staging > budget.0;
-        if too_small {
-            let message = format!("{budget} of scratch is too little for {} ranks", topology.size());
-            return Err(Error::invalid(message).with_hint("raise the scratch size"));
-        }
-        Ok(geometry)
+        (!too_small).then_some(geometry)
     }
 
     /// The size of each local rank's arena.

@@ -2,29 +2,35 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::exec::Session;
 use weftline_hal_core::exec::status::{Cause, Fault, Stall, Status};
 use weftline_hal_core::memory::Staging;
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Address, Bytes, Collective, Error, LocalRank, Rank, Result, Signature};
+use weftline_hal_support::clock::Moment;
 
-use crate::bootstrap::{Bootstrap, FOR_EVER};
+use crate::bootstrap::{Bootstrap, FOR_EVER, Fate};
 use crate::config::Config;
 use crate::diagnosis;
+use crate::job_status::{Progress, RankState, RankStatus};
 use crate::messages::Notice;
 use crate::recorder::{FlightRecorder, Report};
 use crate::stalls::{Finding, StallTracer, Wait};
 use crate::sync::lock;
+use crate::waits::Waits;
+
+/// The host of a rank that has been awaited for this long is probed, since the tree may have no link to it.
+const DOUBT_AFTER: Duration = Duration::from_secs(1);
 
 /// How and when a rank went.
 #[derive(Clone, Copy)]
 pub(crate) struct Departure {
-    /// Whether the rank said goodbye, rather than dying.
-    pub clean: bool,
-    pub noticed: Instant,
+    pub fate: Fate,
+    pub noticed: Moment,
 }
 
 /// Shared by all of a communicator's threads. Holding it keeps the rank in the job.
@@ -40,12 +46,16 @@ pub(crate) struct Health {
     /// The last calls, which a failure's report shows.
     pub recorder: FlightRecorder,
     pub stalls: Arc<StallTracer>,
+    pub waits: Waits,
     trace_folder: Option<PathBuf>,
     /// The session that a failure wakes. It is present from the end of set-up until the communicator is dropped.
     pub session: Mutex<Option<Arc<dyn Session>>>,
     /// Translates between ranks and the status block's local ranks, once set-up has settled the domains.
     topology: OnceLock<Arc<Topology>>,
     departures: Mutex<HashMap<Rank, Departure>>,
+    /// The first rank that is known to have been killed.
+    killed: OnceLock<Rank>,
+    has_left: AtomicBool,
     failure: Arc<OnceLock<Error>>,
 }
 
@@ -62,12 +72,15 @@ impl Health {
             status: Address::of(status_memory.host().as_ptr()),
             status_memory: status_memory.into(),
             recorder: FlightRecorder::new(),
-            stalls: Arc::new(StallTracer::new(bootstrap.directory(), timeout)),
+            stalls: Arc::new(StallTracer::new(bootstrap.directory().clone(), timeout)),
+            waits: Waits::new(),
             bootstrap,
             trace_folder: config.trace_folder.clone(),
             session: Mutex::default(),
             topology: OnceLock::new(),
             departures: Mutex::default(),
+            killed: OnceLock::new(),
+            has_left: false.into(),
             failure: Arc::default(),
         })
     }
@@ -91,17 +104,28 @@ impl Health {
         lock(&self.departures).get(&rank).copied()
     }
 
-    pub fn note_departure(&self, rank: Rank, clean: bool) {
-        lock(&self.departures).entry(rank).or_insert(Departure { clean, noticed: Instant::now() });
+    pub fn note_departure(&self, rank: Rank, fate: Fate) {
+        let departure =
+            *lock(&self.departures).entry(rank).or_insert(Departure { fate, noticed: Moment::now() });
+        match departure.fate {
+            // Nobody can know what such a rank has done or will do, so the communicator fails even if it is idle.
+            Fate::Silent => _ = self.fail(diagnosis::lost_while_idle(&self.bootstrap, rank, fate)),
+            Fate::Killed => _ = self.killed.set(rank),
+            _ => {}
+        }
         self.mark_gone(rank);
     }
 
-    /// Any rank that has been gone for longer than `age`.
-    pub fn departed_before(&self, age: Duration) -> Option<Rank> {
-        lock(&self.departures)
-            .iter()
-            .find(|(_, departure)| departure.noticed.elapsed() > age)
-            .map(|(&rank, _)| rank)
+    pub fn departures(&self) -> Vec<(Rank, Departure)> {
+        lock(&self.departures).iter().map(|(&rank, &departure)| (rank, departure)).collect()
+    }
+
+    /// Fails the communicator if a rank has been killed, although no call may have needed it.
+    #[inline]
+    pub fn count_the_killed(&self) {
+        if let Some(&rank) = self.killed.get().filter(|_| self.check().is_ok()) {
+            self.fail(diagnosis::lost_while_idle(&self.bootstrap, rank, Fate::Killed));
+        }
     }
 
     /// The communicator's first failure, if it has had one. This reads host memory only, and never waits for the
@@ -117,15 +141,29 @@ impl Health {
     }
 
     /// The periodic check on the bootstrap thread, by which peers hear of a fault even if the program never asks.
-    pub fn tick(&self) {
+    pub fn tick(&self, now: Moment) {
         self.stalls.take_heard().map(|error| self.fail(error));
-        if self.check().is_ok()
-            && let Some(Stall { peer, waited, patient, ours: [kinds, count] }) = self.status().take_stall()
-            && let Some(peer) = self.awaited(peer, [kinds, count, 0])
-        {
-            self.stalls.note(Wait { peer, waited, patient, call: [kinds, count, 0] });
+        let mut watched = Duration::ZERO;
+        if self.check().is_ok() {
+            if let Some(Stall { peer, waited, patient, ours: [kinds, count] }) = self.status().take_stall() {
+                watched = self.waits.watch(waited);
+                let call = [kinds, count, 0];
+                self.awaited(peer, call)
+                    .inspect(|&peer| self.note_wait(Wait { peer, waited: watched, patient }, call));
+            }
+            self.stalls.awaited_for(DOUBT_AFTER).into_iter().for_each(|rank| self.bootstrap.doubt(rank));
+        }
+        self.status().confirm_wait(watched);
+        if self.waits.is_stale(now) {
+            self.waits.totals(self.status(), self.local_ranks());
         }
         self.with_session(|session| session.reap());
+    }
+
+    /// Tells the stall tracer of a long wait in the call with the signature `ours`.
+    pub fn note_wait(&self, wait: Wait, ours: [u64; 3]) {
+        let peer = wait.peer;
+        self.stalls.note(wait, || self.name(ours, Some(peer)));
     }
 
     #[cold]
@@ -149,8 +187,13 @@ impl Health {
         if self.check().is_ok() {
             self.stop(diagnosis::aborted(), false);
         }
+        self.has_left.store(true, Ordering::Relaxed);
         // Even after a failure, peers may be waiting for this rank's device to let go of their buffers.
-        Notice::Left.announce(&self.bootstrap);
+        Notice::Left(self.bootstrap.fate()).announce(&self.bootstrap);
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.has_left.load(Ordering::Relaxed)
     }
 
     fn stop(&self, error: Error, tells_peers: bool) -> Error {
@@ -178,6 +221,42 @@ impl Health {
         Report { rank: self.rank, size: self.bootstrap.peers().len(), failure, calls: self.recorder.calls() }
     }
 
+    /// This rank's state and counters.
+    pub fn progress(&self) -> Progress {
+        let ((waiting, waits), last) =
+            (self.waits.totals(self.status(), self.local_ranks()), self.recorder.last());
+        let (failure, waiting_for) = (self.check().err(), self.stalls.awaited());
+        let state = match &failure {
+            _ if self.has_left() => RankState::Left,
+            Some(_) => RankState::Failed,
+            None if self.topology().is_none() => RankState::Connecting,
+            None if waiting_for.is_empty() => RankState::Running,
+            None => RankState::Waiting,
+        };
+        let (calls, bytes) =
+            last.as_ref().map_or((0, 0), |last| (last.number + last.times - 1, last.bytes_so_far()));
+        let (last_call, seconds_waiting) = (last.map(|last| last.to_string()), waiting.as_secs_f64());
+        let status = RankStatus {
+            rank: self.rank,
+            state,
+            waiting_for,
+            last_call,
+            calls,
+            bytes,
+            seconds_waiting,
+            ..RankStatus::default()
+        };
+        Progress {
+            status,
+            waits,
+            failure: failure.filter(|_| state == RankState::Failed).map(|error| error.to_string()),
+        }
+    }
+
+    fn local_ranks(&self) -> &[Rank] {
+        self.topology().map_or(&[], |topology| topology.domain_of(self.rank).ranks())
+    }
+
     fn file_report(&self, failure: &Error) {
         let report = self.report(Some(failure.clone()));
         if self.status().holds() {
@@ -193,32 +272,51 @@ impl Health {
     }
 
     /// The error for a fault that the executor has written to the status block.
-    fn diagnose(&self, fault: &Fault) -> Error {
-        match (fault.cause, self.awaited(fault.peer, fault.ours)) {
-            (Cause::Mismatch, Some(peer)) => {
-                diagnosis::mismatch(&self.bootstrap, peer, fault.ours, fault.theirs)
+    fn diagnose(&self, &Fault { cause, peer, ours, theirs, .. }: &Fault) -> Error {
+        match (cause, self.awaited(peer, ours)) {
+            (Cause::Mismatch, Some(peer)) => self.mismatch(peer, ours, theirs),
+            (Cause::PeerGone, Some(peer)) => self.lost(peer, ours),
+            (Cause::Overlap, _) => diagnosis::overlap(&self.name(ours, None)),
+            (Cause::Withdrawn, peer) => diagnosis::withdrawn(&self.bootstrap, peer, &self.name(ours, peer)),
+            (_, peer) => {
+                self.timed_out(peer, ours, Some(Duration::from_nanos(theirs[0])).filter(|own| !own.is_zero()))
             }
-            (Cause::PeerGone, Some(peer)) => self.lost(peer, fault.ours),
-            (Cause::Overlap, _) => diagnosis::overlap(fault.ours),
-            (Cause::Withdrawn, peer) => diagnosis::withdrawn(&self.bootstrap, peer, fault.ours),
-            (_, peer) => self.timed_out(peer, fault.ours),
         }
+    }
+
+    /// Whether this rank's call with the signature `ours` is a send, if that is known.
+    fn is_send(&self, ours: [u64; 3], peer: Option<Rank>) -> Option<bool> {
+        Signature::from_words(ours)
+            .and_then(|ours| self.recorder.was_send((ours.count, ours.data_type), peer))
+    }
+
+    fn name(&self, ours: [u64; 3], peer: Option<Rank>) -> String {
+        diagnosis::call(ours, self.is_send(ours, peer))
+    }
+
+    /// The error for calls with signatures that differ.
+    pub fn mismatch(&self, peer: Rank, ours: [u64; 3], theirs: [u64; 3]) -> Error {
+        let is_send = self.is_send(ours, Some(peer));
+        let theirs = diagnosis::call(theirs, is_send.map(|is_send| !is_send));
+        diagnosis::mismatch(&self.bootstrap, peer, &diagnosis::call(ours, is_send), &theirs)
     }
 
     /// The error of the call with the signature `ours`, which needs `peer` although that rank is gone.
     pub fn lost(&self, peer: Rank, ours: [u64; 3]) -> Error {
-        let clean = self.departure(peer).is_some_and(|departure| departure.clean);
-        diagnosis::lost(&self.bootstrap, peer, clean, ours)
+        let fate = self.departure(peer).map_or(Fate::Exited, |departure| departure.fate);
+        diagnosis::lost(&self.bootstrap, peer, fate, &self.name(ours, Some(peer)))
     }
 
-    /// The error of a call whose wait for `peer` has reached the timeout. It blames the rank that holds `peer` up,
-    /// if the stall tracer has found one.
-    pub fn timed_out(&self, peer: Option<Rank>, ours: [u64; 3]) -> Error {
-        let (peer, awaited) = match self.stalls.finding() {
+    /// The error of a call whose wait for `peer` has reached the timeout, or its `own_limit`. It blames the rank that
+    /// holds `peer` up, if the stall tracer has found one.
+    pub fn timed_out(&self, peer: Option<Rank>, ours: [u64; 3], own_limit: Option<Duration>) -> Error {
+        let peer = peer.or_else(|| self.stalls.last_awaited());
+        let (name, timeout) = (self.name(ours, peer), self.bootstrap.timeout());
+        let (peer, awaited) = match self.stalls.finding(own_limit.unwrap_or(timeout)) {
             Some(Finding { culprit, description, .. }) => (Some(culprit), description),
             None => (peer, peer.map_or_else(|| "the network".into(), |peer| self.bootstrap.describe(peer))),
         };
-        diagnosis::overdue(ours, self.bootstrap.timeout(), peer, &awaited)
+        diagnosis::overdue(&name, (own_limit, timeout), peer, &awaited)
     }
 
     /// The rank that a call with the signature `ours` waits for, if the executor or the signature names one.
@@ -231,9 +329,9 @@ impl Health {
         self.topology().zip(local_rank).and_then(of_domain).or(signaller.map(|ours| ours.root))
     }
 
-    fn with_session(&self, action: impl FnOnce(&dyn Session)) {
+    pub fn with_session<T>(&self, action: impl FnOnce(&dyn Session) -> T) -> Option<T> {
         let session = lock(&self.session).clone();
-        session.as_deref().map(action);
+        session.as_deref().map(action)
     }
 
     fn mark_gone(&self, rank: Rank) {

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `digest` | A hash that is the same on every rank |
 //! | `sync` | Locking that survives a panic |
+//! | `task_thread` | A thread that runs tasks in order |
 //! | `numa` | Keeping threads and their memory near a device |
 //! | `geometry` | How scratch is divided into channels and queues |
 //! | `topology_facts` | The cost model's figures, measured times, and a topology's bottlenecks and rings |
@@ -22,6 +23,8 @@
 //! | `recorder` | The flight recorder, and reports |
 //! | `diagnosis` | The wording of failures |
 //! | `stalls` | Finding the rank behind a long wait |
+//! | `waits` | The time in long waits, and for whom |
+//! | `job_status` | What every rank of a live job is doing |
 //! | `health` | The first failure, the status block, and which peers are gone |
 //! | `proxy` | The network proxy |
 //! | `memory` | Buffers, registrations and windows |
@@ -31,7 +34,7 @@
 //! | `call` | Operations, and how they become work for an executor |
 //! | `communicator` | The handle that programs hold, and groups |
 //! | `completion` | Waiting for work that outlasts its call |
-//! | `regroup` | Splitting and shrinking |
+//! | `regroup` | Splitting, shrinking and growing |
 
 mod algorithms;
 mod bootstrap;
@@ -46,6 +49,7 @@ mod dispatcher;
 pub mod explain;
 mod geometry;
 mod health;
+mod job_status;
 mod memory;
 mod messages;
 mod numa;
@@ -57,15 +61,18 @@ mod setup;
 mod stalls;
 mod survivors;
 mod sync;
+mod task_thread;
 mod topology_facts;
+mod waits;
 
-pub use bootstrap::UniqueId;
 #[cfg(fuzzing)]
 pub use bootstrap::parsers::check_parsers;
+pub use bootstrap::{MAX_RANKS, STATUS_SOCKET_PREFIX, UniqueId};
 pub use call::{Buffers, Operation, Reduction};
 pub use communicator::{Communicator, Group};
 pub use completion::Completion;
 pub use config::{Config, Features, Membership};
+pub use job_status::{JobStatus, RankState, RankStatus};
 pub use memory::{Buffer, Region, Registration, Window};
 pub use planner::Algorithms;
 pub use recorder::{RecordedCall, Report};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weftline_hal_core::exec::queue::Stamp;
 use weftline_hal_core::{Error, Rank, Result};
 
-use crate::bootstrap::{Bootstrap, Directory};
+use crate::bootstrap::{Bootstrap, Directory, Fate, UniqueId};
 
 /// What a rank tells all others, without waiting.
 #[derive(Serialize, Deserialize)]
@@ -18,7 +18,9 @@ pub(crate) enum Notice {
     /// The sender has long been waiting on the network, on this channel and in the call with this stamp.
     Stalled(u32, Stamp),
     /// The sender will take part in nothing more, although a graph may keep it in the job.
-    Left,
+    Left(Fate),
+    /// The job is to attend its root address from now on.
+    OpenLobby,
 }
 
 impl Notice {
@@ -36,18 +38,42 @@ pub(crate) enum Query {
     Memory(Vec<u8>),
     /// Asks which ranks the peer is waiting for.
     Waiting,
-    /// Checks in for a shrink, and asks whether the peer has decided which ranks survive.
-    Shrink(CheckIn),
+    /// Asks for the peer's state and counters.
+    Progress,
+    /// Asks for the peer's [`Standing`] in a shrink, of which the asker excludes the ranks with this digest.
+    Roll(u64),
+    /// Tells the peer that it is left out of a shrink, and asks for its standing after that. If this is binding, the
+    /// peer promises to be part of no other.
+    StandDown { is_binding: bool },
+    /// Brings a leader's decision on a shrink, and asks whether the peer takes it.
+    Invite(Result<Invitation>),
     /// Asks the peer to put no more into the asker's windows of these numbers, and whether its last put has landed.
     CloseGates(Vec<u64>),
 }
 
-/// A surviving rank's request to be part of a shrunk communicator.
+/// Where a rank stands in a shrink.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Standing {
+    /// It has not called for one.
+    Apart,
+    /// It waits for an invitation. The ranks that it excludes are listed only if they differ from the asker's.
+    Ready { has_failed: bool, excluded: Option<BTreeSet<Rank>> },
+    /// It is busy with one, and cannot be counted on.
+    Joining,
+    /// It will be part of none.
+    Out,
+    /// It has gone on without the asker.
+    MovedOn,
+}
+
+/// What a rank needs to join a shrunk communicator.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct CheckIn {
-    /// A random number that tells one attempt to shrink from the rank's next.
-    pub attempt: [u8; 16],
-    pub excluded: BTreeSet<Rank>,
+pub(crate) struct Invitation {
+    pub id: UniqueId,
+    /// The new communicator's ranks, by their numbers in the old one, which rise.
+    pub parent_ranks: Vec<Rank>,
+    /// Whether the new communicator takes the old one's place, so that the ranks left out may form no other.
+    pub is_binding: bool,
 }
 
 impl Query {

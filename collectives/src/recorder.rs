@@ -47,11 +47,19 @@ impl FlightRecorder {
         self.repeats.store(0, Ordering::Relaxed);
         self.returned.store(0, Ordering::Relaxed);
         for summary in calls {
-            let number = entries.back().map_or(1, |last| last.number + last.times);
+            let (number, bytes_before) =
+                entries.back().map_or((1, 0), |last| (last.number + last.times, last.bytes_so_far()));
             if entries.len() == DEPTH {
                 entries.pop_front();
             }
-            entries.push_back(RecordedCall { number, times: 1, started, duration: None, summary });
+            entries.push_back(RecordedCall {
+                number,
+                times: 1,
+                started,
+                duration: None,
+                summary,
+                bytes_before,
+            });
         }
     }
 
@@ -74,6 +82,30 @@ impl FlightRecorder {
         let mut copy = entries.clone();
         self.complete(&mut copy);
         copy.into()
+    }
+
+    /// The last entry, with its repeats but without its duration.
+    pub fn last(&self) -> Option<RecordedCall> {
+        let entries = lock(&self.entries);
+        entries.back().map(|last| RecordedCall {
+            times: last.times + self.repeats.load(Ordering::Relaxed),
+            ..last.clone()
+        })
+    }
+
+    /// Whether the latest send or receive of this `data`, with `peer` if that is known, was a send. There is no answer
+    /// if a group had both.
+    pub fn was_send(&self, data: (Count, DataType), peer: Option<Rank>) -> Option<bool> {
+        let entries = lock(&self.entries);
+        let mut fitting = entries.iter().rev().filter(|RecordedCall { summary, .. }| {
+            let is_with_peer = peer.is_none() || summary.other.map(|(_, other)| other) == peer;
+            matches!(summary.name, "send" | "receive") && summary.data == Some(data) && is_with_peer
+        });
+        let last = fitting.next()?;
+        let is_alike = fitting
+            .take_while(|entry| entry.started == last.started)
+            .all(|entry| entry.summary.name == last.summary.name);
+        is_alike.then_some(last.summary.name == "send")
     }
 
     fn complete(&self, entries: &mut VecDeque<RecordedCall>) {
@@ -123,6 +155,19 @@ pub struct RecordedCall {
     /// queued on an accelerator returns before it runs.
     pub duration: Option<Duration>,
     summary: Summary,
+    /// The sizes of all earlier calls together.
+    bytes_before: u64,
+}
+
+impl RecordedCall {
+    /// The sizes of these calls and all earlier ones together.
+    pub(crate) fn bytes_so_far(&self) -> u64 {
+        let size = self
+            .summary
+            .data
+            .map_or(0, |(count, data_type)| (count.0 as u64).wrapping_mul(data_type.size().0 as u64));
+        self.bytes_before.wrapping_add(size.wrapping_mul(self.times))
+    }
 }
 
 /// Such as `#7 to #9 all_reduce(count 1024, f32, sum)`.

@@ -6,10 +6,11 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::{Error, ErrorKind, Rank};
+use weftline_hal_support::clock::Moment;
 
 use crate::bootstrap::{Directory, warning_time};
 use crate::diagnosis;
@@ -27,8 +28,6 @@ pub(crate) struct Wait {
     pub peer: Rank,
     pub waited: Duration,
     pub patient: bool,
-    /// The signature of the call that waits.
-    pub call: [u64; 3],
 }
 
 /// The rank that an inquiry blames for a wait.
@@ -61,17 +60,17 @@ pub(crate) struct StallTracer {
 
 #[derive(Default)]
 struct State {
-    /// When a wait for each rank was last noted.
-    awaited: BTreeMap<Rank, Instant>,
+    /// When a wait for each rank was last noted, and how long it had lasted by then.
+    awaited: BTreeMap<Rank, (Moment, Duration)>,
     is_inquiring: bool,
     /// A failure that an inquiry has learnt of, until the bootstrap thread takes it.
     heard: Option<Error>,
     /// When the last inquiry ended, and the culprit if it found one.
-    outcome: Option<(Instant, Option<Finding>)>,
+    outcome: Option<(Moment, Option<Finding>)>,
     /// When the last warning was given, and which rank it blamed.
-    warned: Option<(Instant, Rank)>,
+    warned: Option<(Moment, Rank)>,
     /// A rank that has not answered in any inquiry since this time.
-    silence: Option<(Instant, Rank)>,
+    silence: Option<(Moment, Rank)>,
 }
 
 impl StallTracer {
@@ -79,28 +78,26 @@ impl StallTracer {
         Self { directory, timeout, state: Mutex::default() }
     }
 
-    pub fn note(self: &Arc<Self>, wait: Wait) {
+    /// `call` names the call that waits.
+    pub fn note(self: &Arc<Self>, wait: Wait, call: impl FnOnce() -> String) {
         let (mut state, pause) = (lock(&self.state), warning_time(self.timeout));
-        state.awaited.insert(wait.peer, Instant::now());
+        state.awaited.insert(wait.peer, (Moment::now(), wait.waited));
         let is_rested = state.outcome.as_ref().is_none_or(|(ended, _)| ended.elapsed() > pause);
         if !wait.patient && wait.waited > pause && is_rested && !state.is_inquiring {
             let (tracer, thread) = (self.clone(), std::thread::Builder::new().name("weftline-watch".into()));
-            state.is_inquiring = thread.spawn(move || tracer.inquire(&wait)).is_ok();
+            let call = call();
+            state.is_inquiring = thread.spawn(move || tracer.inquire(&wait, &call)).is_ok();
         }
     }
 
-    /// The culprit behind a wait that has now reached the timeout, if a recent inquiry found one.
-    pub fn finding(&self) -> Option<Finding> {
-        self.finding_within(self.timeout)
-    }
-
-    fn finding_within(&self, age: Duration) -> Option<Finding> {
+    /// The culprit that an inquiry has found within the last `age`, if one has.
+    pub fn finding(&self, age: Duration) -> Option<Finding> {
         lock(&self.state).outcome.clone().filter(|(ended, _)| ended.elapsed() < age)?.1
     }
 
     pub fn answer(&self, last_call: Option<RecordedCall>, failure: Option<Error>) -> Answer {
         // Only a recent finding is passed on, or two ranks could keep a stale one alive between them.
-        let finding = self.finding_within(warning_time(self.timeout) / 2);
+        let finding = self.finding(warning_time(self.timeout) / 2);
         Answer {
             awaited: self.awaited(),
             finding,
@@ -113,14 +110,30 @@ impl StallTracer {
         lock(&self.state).heard.take()
     }
 
-    fn awaited(&self) -> Vec<Rank> {
-        let awaited = &mut lock(&self.state).awaited;
-        awaited.retain(|_, noted| noted.elapsed() < FRESH);
-        awaited.keys().copied().collect()
+    /// The ranks for which this one is in a long wait.
+    pub fn awaited(&self) -> Vec<Rank> {
+        self.awaited_for(Duration::ZERO)
     }
 
-    fn inquire(&self, wait: &Wait) {
-        let (start, finding) = (Instant::now(), self.follow(wait.peer));
+    /// Those of them for which it has waited at least this long.
+    pub fn awaited_for(&self, least: Duration) -> Vec<Rank> {
+        let awaited = &mut lock(&self.state).awaited;
+        awaited.retain(|_, (noted, _)| noted.elapsed() < FRESH);
+        awaited.iter().filter(|(_, (_, waited))| *waited >= least).map(|(&rank, _)| rank).collect()
+    }
+
+    /// The rank whose wait was noted last.
+    pub fn last_awaited(&self) -> Option<Rank> {
+        let awaited = &lock(&self.state).awaited;
+        awaited
+            .iter()
+            .filter(|(_, (noted, _))| noted.elapsed() < FRESH)
+            .max_by_key(|(_, wait)| **wait)
+            .map(|(&rank, _)| rank)
+    }
+
+    fn inquire(&self, wait: &Wait, call: &str) {
+        let (start, finding) = (Moment::now(), self.follow(wait.peer));
         let Finding { culprit, description, is_silent } = finding.clone().unwrap_or_else(|| Finding {
             culprit: wait.peer,
             description: format!("{}, which is waiting too", self.directory.describe(wait.peer)),
@@ -128,18 +141,18 @@ impl StallTracer {
         });
         let (is_waiting, waited) = (!self.awaited().is_empty(), wait.waited + start.elapsed());
         let mut state = lock(&self.state);
-        (state.is_inquiring, state.outcome) = (false, Some((Instant::now(), finding)));
+        (state.is_inquiring, state.outcome) = (false, Some((Moment::now(), finding)));
         // A call with no deadline waits only for ranks that live, so a timeout of silence ends it. Silence counts
         // only from within the current wait.
         let earlier = state.silence.filter(|&(since, rank)| rank == culprit && since.elapsed() <= waited);
         state.silence = is_silent.then(|| earlier.unwrap_or((start, culprit)));
         if is_waiting && state.silence.is_some_and(|(since, _)| since.elapsed() > self.timeout) {
-            state.heard = Some(diagnosis::overdue(wait.call, self.timeout, Some(culprit), &description));
+            state.heard = Some(diagnosis::overdue(call, (None, self.timeout), Some(culprit), &description));
         }
         if is_waiting && state.warned.is_none_or(|(at, rank)| rank != culprit || at.elapsed() > waited) {
-            state.warned = Some((Instant::now(), culprit));
+            state.warned = Some((Moment::now(), culprit));
             drop(state);
-            let (rank, call) = (self.directory.rank(), diagnosis::call(wait.call));
+            let rank = self.directory.rank();
             tracing::warn!("on {rank}: {call} has waited {waited:.1?} for {description}");
         }
     }

@@ -19,7 +19,7 @@ macro_rules! impl_names {
         impl std::str::FromStr for $name {
             type Err = $crate::Error;
 
-            /// Forgives case, surrounding spaces, and `-` for `_`.
+            /// Forgives case, surrounding spaces, and any `-` or `_`, so that `all_to_all` and `allreduce` do.
             fn from_str(text: &str) -> $crate::Result<Self> {
                 $crate::names::parse(text, $what)
             }
@@ -32,8 +32,8 @@ pub(crate) fn parse<T: strum::VariantArray + Copy + Into<&'static str>>(
     text: &str,
     what: &str,
 ) -> Result<T, Error> {
-    let wanted = text.trim().to_ascii_lowercase().replace('-', "_");
-    T::VARIANTS.iter().copied().find(|&value| value.into() == wanted).ok_or_else(|| {
+    let wanted = text.trim().to_ascii_lowercase().replace(['-', '_'], "");
+    T::VARIANTS.iter().copied().find(|&value| value.into().replace('_', "") == wanted).ok_or_else(|| {
         let names: Vec<&str> = T::VARIANTS.iter().map(|&value| value.into()).collect();
         Error::invalid(format!("unknown {what} {text:?}"))
             .with_hint(format!("use one of {}", names.join(", ")))
@@ -63,6 +63,10 @@ mod tests {
 
     #[test]
     fn options_messages_and_files_share_these_names() {
+        assert_eq!(
+            ["all_to_all", "AllReduce"].map(str::parse),
+            [Ok(Collective::AllToAll), Ok(Collective::AllReduce)]
+        );
         assert_names(DataType::ALL, "i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3, f8e5m2");
         assert_names(Operator::ALL, "sum, prod, max, min, avg, mulsum");
         assert_names(Algorithm::ALL, "one_shot, two_shot, ring, tree, hierarchical, nvls");

@@ -72,14 +72,17 @@ pub fn add_keeps(list: &mut Vec<Keep>, work: &[Work]) {
     }
 }
 
-/// Polls `is_pending` for at most `limit`, and says whether it still holds.
+/// Polls `is_pending` for at most `limit`, and says whether it still holds. A suspension of the process counts as
+/// half a second.
 pub fn outlasts(limit: Duration, is_pending: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
+    let (mut polled, mut waited) = (Instant::now(), Duration::ZERO);
     while is_pending() {
-        if start.elapsed() > limit {
+        let last = std::mem::replace(&mut polled, Instant::now());
+        waited += (polled - last).min(Duration::from_millis(500));
+        if waited > limit {
             return true;
         }
-        std::thread::sleep((start.elapsed() / 8).min(Duration::from_millis(2)));
+        std::thread::sleep((waited / 8).min(Duration::from_millis(2)));
     }
     false
 }

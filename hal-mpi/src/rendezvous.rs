@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::{Error, Result};
+use weftline_hal_support::clock::Moment;
 use weftline_hal_support::wait::Backoff;
 
 use crate::runtime::{Runtime, abandon};
@@ -16,7 +17,7 @@ pub fn broadcast(runtime: &Runtime, bytes: &mut [u8], timeout: Duration) -> Resu
     let count =
         c_int::try_from(bytes.len()).map_err(|_| Error::invalid("a broadcast is limited to 2 GiB"))?;
     runtime.check_thread()?;
-    let (start, mut request) = (Instant::now(), Handle::default());
+    let (start, mut request) = (Moment::now(), Handle::default());
     let finish = |what: &str, mut request: Handle| {
         let (mut backoff, mut is_done, mut status) = (Backoff::default(), 0, Status::default());
         loop {

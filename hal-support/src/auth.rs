@@ -16,7 +16,7 @@ use sha2::Sha256;
 use weftline_hal_core::{Error, Result};
 
 /// The version of the wire protocol, which changes with the form of anything that ranks send each other.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 
 const MAGIC: &[u8; 8] = b"WEFTLINE";
 const VERSION_AT: usize = MAGIC.len();
@@ -81,6 +81,11 @@ impl Handshake {
     /// Whether the exchange waits for the stream to take bytes, rather than to give them.
     pub fn wants_to_write(&self) -> bool {
         self.sent < self.released
+    }
+
+    /// Whether this end has released its proof, after which the other end may count on the connection.
+    pub fn is_committed(&self) -> bool {
+        self.released == TOTAL
     }
 
     /// Goes as far as a non-blocking `stream` allows, and reads nothing beyond the handshake. Returns
@@ -156,7 +161,9 @@ impl Handshake {
 /// trying again cannot help.
 pub fn is_refusal(error: &io::Error) -> bool {
     use ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied, Unsupported};
-    matches!(error.kind(), ConnectionRefused | InvalidData | PermissionDenied | Unsupported)
+    // The kernel's own refusals of permission come from this host's firewall or routes.
+    let is_verdict = matches!(error.kind(), InvalidData | PermissionDenied | Unsupported);
+    error.kind() == ConnectionRefused || is_verdict && error.raw_os_error().is_none()
 }
 
 #[cfg(test)]

@@ -14,20 +14,26 @@
 //! | Test a network provider's endpoints | [`endpoint_tests`] |
 //! | Declare part of a C library by hand, and check it against the headers | [`declarations`] |
 //! | Prove that both ends of a connection belong to one job | [`auth`] |
+//! | Listen on a host's addresses, and find the one of a peer's that works | [`sockets`] |
+//! | Keep a deadline that a suspension of the process does not use up | [`clock`] |
 //! | Load a library that installs signal handlers | [`signals`] |
 //! | Give a library a default that it reads from the environment | [`variables`] |
+//! | Read a file that a user has named, within a limit | [`files`] |
 //! | Poll where there is nothing to sleep on | [`wait`] |
 
 pub mod auth;
+pub mod clock;
 pub mod declarations;
 pub mod descriptors;
 pub mod endpoint_tests;
 pub mod exit;
+pub mod files;
 pub mod matching;
 pub mod nics;
 pub mod occupancy;
 pub mod release;
 pub mod signals;
+pub mod sockets;
 pub mod variables;
 pub mod wait;
 

@@ -85,7 +85,7 @@ impl Comm {
         let mut communicators =
             comms.iter().filter_map(|comm| Some((comm, comm.state().communicator.clone()?)));
         let failed =
-            communicators.find(|(_, communicator)| communicator.status().err().as_ref() == Some(error));
+            communicators.find(|(_, communicator)| communicator.work_status().err().as_ref() == Some(error));
         let Some((comm, communicator)) = failed else { return error.to_string() };
         comm.state().has_shown_failure = true;
         communicator.report().to_string()
@@ -124,7 +124,7 @@ impl Comm {
             .communicator
             .iter()
             .filter(|_| !state.is_revoked)
-            .try_for_each(|communicator| communicator.status())?;
+            .try_for_each(|communicator| communicator.work_status())?;
         Ok(if state.ended < state.started { Code::InProgress } else { Code::Success })
     }
 

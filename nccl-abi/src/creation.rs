@@ -182,6 +182,9 @@ exports! {
             let child = parent.shrink(excluded.iter().copied())?;
             // The caller works out the new rank numbers from its own list, so the child must lack no rank that the
             // list does not name.
+            if let Some(kept) = excluded.iter().find(|rank| child.parent_ranks().unwrap_or_default().contains(rank)) {
+                return Err(Error::new(weftline::ErrorKind::Mismatch, format!("the ranks differ on whether {kept} is excluded")));
+            }
             let is_in = |rank: &Rank| excluded.contains(rank) || child.parent_ranks().unwrap_or_default().contains(rank);
             match parent.topology().ranks().find(|rank| !is_in(rank)) {
                 Some(lost) => Err(Error::new(weftline::ErrorKind::PeerLost, format!("{lost} is gone, and was not excluded"))),

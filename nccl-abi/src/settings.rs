@@ -103,6 +103,10 @@ impl Config {
         // As with NCCL, calls have no deadline by default. A failed call holds its stream, because the program may
         // use a result without checking for errors.
         builder = builder.patient(variable("WEFTLINE_TIMEOUT").is_none());
+        // A program that shrinks with NCCL's call names the ranks that go on, and may keep any few.
+        if variable("WEFTLINE_MAJORITY").is_none() {
+            builder = builder.majority(false);
+        }
         if variable("WEFTLINE_HOLD").is_none() {
             builder = builder.hold(HOLD);
         }
@@ -127,8 +131,8 @@ impl Config {
 
 /// The backend to use. It is the CPU only on request, since the CPU backend would dereference a device's pointers.
 pub fn backend() -> Result<Arc<dyn Backend>> {
-    match variable("WEFTLINE_BACKEND") {
-        Some(name) => weftline::backend(&name).map_err(|error| error.during("WEFTLINE_BACKEND")),
+    match weftline::backend_from_env()? {
+        Some(backend) => Ok(backend),
         None => {
             weftline::backend("cuda").map_err(|error| error.with_hint("for CPUs, set WEFTLINE_BACKEND=host"))
         }
@@ -163,10 +167,15 @@ pub fn interface() -> Result<Option<String>> {
     };
     let mut interfaces =
         if_addrs::get_if_addrs().map_err(|cause| Error::system("listing interfaces", cause))?;
-    interfaces.retain(|interface| !interface.is_link_local());
-    interfaces.sort_by_key(if_addrs::Interface::is_loopback);
-    let mut names: Vec<&str> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
-    names.dedup();
+    // A direct cable often has only a link-local IPv4 address. One of IPv6 means nothing on another host.
+    interfaces.retain(|interface| !interface.is_link_local() || interface.ip().is_ipv4());
+    interfaces.sort_by_key(|interface| {
+        (interface.is_loopback(), !interface.is_oper_up(), interface.is_link_local())
+    });
+    let mut seen = std::collections::HashSet::new();
+    let names = Vec::from_iter(
+        interfaces.iter().map(|interface| interface.name.as_str()).filter(|&name| seen.insert(name)),
+    );
     pick(&filter, &names).map(|name| Some(name.into())).ok_or_else(|| {
         Error::invalid(format!("NCCL_SOCKET_IFNAME={filter} matches none of {}", names.join(", ")))
     })

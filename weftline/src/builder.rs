@@ -1,10 +1,14 @@
 //! Making communicators.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use weftline_collectives::{Algorithms, Communicator, Config, Features, Membership, Model, UniqueId};
+use weftline_collectives::{
+    Algorithms, Communicator, Config, Features, MAX_RANKS, Membership, Model, UniqueId,
+};
 use weftline_hal_core::{Algorithm, Bytes, Error, Rank, Result};
+use weftline_hal_support::sockets::parse_ports;
 
 use crate::environment::{self, flag, number, seconds, setting, text};
 use crate::launcher::{Launch, Root};
@@ -21,9 +25,12 @@ pub struct Builder {
     net: Option<String>,
     algorithms: Option<Algorithms>,
     interface: Option<String>,
+    ports: Option<RangeInclusive<u16>>,
     root: Option<String>,
     token: Option<String>,
     timeout: Option<Duration>,
+    silence: Option<Duration>,
+    needs_majority: Option<bool>,
     patient: bool,
     hold: Option<Duration>,
     graph_mixing: Option<bool>,
@@ -79,13 +86,19 @@ impl Builder {
         Self { algorithms: Some(algorithms), ..self }
     }
 
-    /// The network interface at which other ranks reach this one (`WEFTLINE_IFACE`). TCP stripes its traffic over a
-    /// list such as `"eth0,eth1"`.
+    /// The network interface that carries this rank's traffic (`WEFTLINE_IFACE`). TCP stripes its traffic over a list
+    /// such as `"eth0,eth1"`. By default the rank offers all its host's addresses, and peers keep one that works.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
     }
 
-    /// The `host:port` on which rank 0 listens, for ranks that have no id (`WEFTLINE_ROOT`).
+    /// The TCP ports to listen on, for a host behind a firewall (`WEFTLINE_PORTS`, such as `40000-40099`).
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// The `host:port` at which ranks that have no id meet (`WEFTLINE_ROOT`). It may name any host of the job, or a
+    /// gateway that leads to rank 0.
     pub fn root(self, address: impl Into<String>) -> Self {
         Self { root: Some(address.into()), ..self }
     }
@@ -101,6 +114,18 @@ impl Builder {
     /// The longest that any one wait may last; 600 s by default (`WEFTLINE_TIMEOUT`, in seconds).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How long a host may be silent before all its ranks are lost; 60 s by default (`WEFTLINE_SILENCE`, in seconds).
+    /// Silence is not noticed in less than 3 s.
+    pub fn silence(self, silence: Duration) -> Self {
+        Self { silence: Some(silence), ..self }
+    }
+
+    /// Whether only a majority of the ranks that may still live can [shrink](Communicator::shrink), as by default
+    /// (`WEFTLINE_MAJORITY`). Without that, both sides of a partition go on.
+    pub fn majority(self, needs_majority: bool) -> Self {
+        Self { needs_majority: Some(needs_majority), ..self }
     }
 
     /// Whether joining, calls and splits wait for late ranks with no deadline, and only warn of them. The timeout
@@ -197,8 +222,10 @@ impl Builder {
     /// Makes all `size` ranks of a job in this process, for threads or for one thread with
     /// [`Group`](crate::Group)s. They take the backend's devices in turn, unless one is named.
     pub fn connect_all(&self, size: usize) -> Result<Vec<Communicator>> {
-        if size == 0 {
-            return Err(Error::invalid("a communicator needs at least 1 rank, not 0"));
+        if size == 0 || size > MAX_RANKS {
+            return Err(Error::invalid(format!(
+                "a communicator needs at least 1 rank and at most {MAX_RANKS}, not {size}"
+            )));
         }
         let id = UniqueId::loopback()?;
         let membership = |rank: usize| Membership::with_id(id, Rank(rank as u32), size);
@@ -257,7 +284,7 @@ impl Builder {
             .unzip();
         let address = address.or(derived).ok_or_else(|| {
             Error::invalid("the ranks have nowhere to meet")
-                .with_hint("set WEFTLINE_ROOT to a host:port of rank 0")
+                .with_hint("set WEFTLINE_ROOT to a free port on one of the job's hosts, as host:port")
         })?;
         Ok(Membership::with_root(address, token.unwrap_or_default(), rank, size)
             .of_job(job.unwrap_or_default()))
@@ -269,6 +296,9 @@ impl Builder {
             membership.patient = self.patient;
             membership.interface = setting(self.interface.clone(), "IFACE", text)?;
             membership.timeout = setting(self.timeout, "TIMEOUT", seconds)?.unwrap_or(membership.timeout);
+            membership.ports = setting(self.ports.clone(), "PORTS", parse_ports)?;
+            membership.silence = setting(self.silence, "SILENCE", seconds)?.unwrap_or(membership.silence);
+            membership.needs_majority = setting(self.needs_majority, "MAJORITY", flag)?.unwrap_or(true);
             self.config(choice)
         };
         match configure() {

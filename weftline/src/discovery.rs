@@ -5,6 +5,7 @@ use std::sync::Arc;
 use weftline_hal_core::{Backend, Error, Result};
 use weftline_hal_host::HostBackend;
 
+use crate::environment::setting;
 use crate::registry;
 
 /// Every backend, usable here or not, best first. The call loads no vendor's library, only the plug-ins of
@@ -29,6 +30,12 @@ fn known() -> Vec<Arc<dyn Backend>> {
 pub fn backend(name: &str) -> Result<Arc<dyn Backend>> {
     registry::load_from_environment()?;
     find(name)
+}
+
+/// The backend that `WEFTLINE_BACKEND` names, unless that is unset.
+pub fn backend_from_env() -> Result<Option<Arc<dyn Backend>>> {
+    registry::load_from_environment()?;
+    setting(None, "BACKEND", find)
 }
 
 pub(crate) fn find(name: &str) -> Result<Arc<dyn Backend>> {

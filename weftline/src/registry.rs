@@ -85,7 +85,7 @@ pub fn plugin_paths() -> Result<Vec<PathBuf>> {
 pub(crate) fn load_from_environment() -> Result<()> {
     // SAFETY: as with `LD_PRELOAD`, whoever sets the variable vouches for the libraries. Safe code cannot
     // change its process's environment.
-    unsafe { load_plugins(&plugin_paths()?) }
+    unsafe { load_plugins(&plugin_paths()?) }.map_err(|error| error.during("WEFTLINE_PLUGINS"))
 }
 
 /// Loads every plug-in that can be loaded. The first in the list ends up preferred.

@@ -3,26 +3,13 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use weftline_hal_support::auth::{Handshake, Role};
-use weftline_hal_support::descriptors::Received;
+use weftline_hal_support::descriptors::{self, Received};
+use weftline_hal_support::sockets::Socket;
 
 use super::message::{Frame, Message};
-use super::socket::{self, ListenAddress, Socket};
-
-/// What one end of a connection knows, and who it says it is.
-#[derive(Clone, Copy)]
-pub(super) struct Credentials {
-    pub secret: [u8; 32],
-    /// A rank's number, or [`ROOT_NAME`].
-    pub name: u32,
-}
-
-/// The name with which the bootstrap root authenticates, since it has no rank.
-pub(super) const ROOT_NAME: u32 = u32::MAX;
 
 /// Keeps the proofs of bootstrap connections apart from others with the same secret. Both ends must use this text.
 pub(super) const PURPOSE: &str = "control";
@@ -30,14 +17,10 @@ pub(super) const PURPOSE: &str = "control";
 pub(super) struct Connection {
     pub socket: Socket,
     pub enclosed: Received,
-    pub opened: Instant,
-    /// The name that was dialled; none if the connection was accepted.
-    pub dialled: Option<u32>,
-    /// The other end's name, once it is authenticated.
-    pub peer: Option<u32>,
     /// Set once the connection has ended, to the reason.
     pub ended: Option<io::Error>,
-    handshake: Handshake,
+    /// Whether a write has met a reset or a timeout. Reads then report a mere end of the stream.
+    is_broken: bool,
     input: Vec<u8>,
     output: VecDeque<Frame>,
     /// How much of the first frame of `output` has left.
@@ -45,50 +28,32 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn dial(location: ListenAddress, name: u32, credentials: Credentials) -> io::Result<Self> {
-        Self::new(Socket::connect(location)?, Some(name), credentials)
-    }
-
-    pub fn accepted(socket: Socket, credentials: Credentials) -> io::Result<Self> {
-        Self::new(socket, None, credentials)
-    }
-
-    fn new(socket: Socket, dialled: Option<u32>, credentials: Credentials) -> io::Result<Self> {
-        if socket.reaches_another_user() {
-            return Err(io::Error::new(ErrorKind::PermissionDenied, "the other end belongs to another user"));
-        }
-        let role = if dialled.is_some() { Role::Dialer } else { Role::Acceptor };
-        let handshake = Handshake::new(role, &credentials.secret, PURPOSE, credentials.name);
-        Ok(Self {
-            socket,
-            enclosed: Received::default(),
-            opened: Instant::now(),
-            dialled,
-            peer: None,
-            ended: None,
-            handshake: handshake.map_err(io::Error::other)?,
-            input: Vec::new(),
-            output: VecDeque::new(),
-            written: 0,
-        })
+    /// Takes over a socket whose handshake has succeeded.
+    pub fn new(socket: Socket) -> Self {
+        let (enclosed, input, output) = Default::default();
+        Self { socket, enclosed, ended: None, is_broken: false, input, output, written: 0 }
     }
 
     pub fn is_flushed(&self) -> bool {
         self.output.is_empty()
     }
 
+    /// Whether the other process has closed the connection, as opposed to a network having broken it.
+    pub fn was_closed(&self) -> bool {
+        let is_local = || self.socket.local_address().is_err();
+        self.ended
+            .as_ref()
+            .is_some_and(|cause| cause.kind() == ErrorKind::UnexpectedEof && !self.is_broken || is_local())
+    }
+
     /// The descriptor to poll before the next [`Self::pump`].
     pub fn interest(&self) -> PollFd<'_> {
-        let writes = if self.peer.is_some() { !self.is_flushed() } else { self.handshake.wants_to_write() };
-        PollFd::new(&self.socket, if writes { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN })
+        PollFd::new(
+            &self.socket,
+            if self.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
+        )
     }
 
-    /// Sleeps until this connection is ready or `until` has come.
-    pub fn wait(&self, until: Instant) {
-        socket::wait(vec![self.interest()], Some(until));
-    }
-
-    /// Queues a frame, which is sent only once the other end is authenticated.
     pub fn send(&mut self, frame: Frame) {
         self.output.push_back(frame);
     }
@@ -96,44 +61,27 @@ impl Connection {
     /// Reads and writes as much as the socket allows, and returns the messages that have arrived.
     pub fn pump(&mut self) -> Vec<Message> {
         let mut messages = Vec::new();
-        if self.authenticate() && self.ended.is_none() {
-            self.flush();
+        if self.ended.is_none() {
             self.ended = self.fill().err();
             if let Err(error) = self.decode(&mut messages) {
                 self.ended = Some(error);
             }
+            self.flush();
         }
         messages
     }
 
-    /// Advances the handshake, and says whether it has succeeded.
-    pub fn authenticate(&mut self) -> bool {
-        if self.peer.is_none() && self.ended.is_none() {
-            match self.handshake.advance(&mut self.socket) {
-                Ok(Some(name)) if self.dialled.is_some_and(|dialled| dialled != name) => {
-                    self.ended = Some(io::Error::new(ErrorKind::InvalidData, "another rank answered"));
-                }
-                Ok(name) => self.peer = name,
-                Err(error) => self.ended = Some(error),
-            }
-        }
-        self.peer.is_some()
-    }
-
     pub fn flush(&mut self) {
-        while self.peer.is_some() && !self.is_flushed() {
+        while !self.is_flushed() && self.ended.is_none() {
             match self.write(&[]) {
                 Ok(()) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return,
                 // Only the output is dropped. The peer's last messages may still be unread, and the end of the
-                // stream follows them.
-                Err(Errno::PIPE | Errno::CONNRESET) => {
+                // stream follows them. A broken pipe means that the peer had closed its end first.
+                Err(error) => {
+                    self.is_broken |= error != Errno::PIPE;
                     self.output.clear();
                     self.written = 0;
-                }
-                Err(error) => {
-                    self.ended.get_or_insert(error.into());
-                    return;
                 }
             }
         }
@@ -146,7 +94,8 @@ impl Connection {
         if let Some(first) = slices.first_mut() {
             first.advance(self.written);
         }
-        self.written += self.socket.send(&slices, descriptors)?;
+        let sent = descriptors::send(&self.socket, &slices, descriptors);
+        self.written += sent.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
         while let Some(frame) = self.output.pop_front_if(|frame| frame.bytes().len() <= self.written) {
             self.written -= frame.bytes().len();
         }
@@ -157,11 +106,11 @@ impl Connection {
         let mut chunk = [0; 16 << 10];
         // The reads are bounded, so that one busy connection cannot starve the others.
         for _ in 0..64 {
-            match self.socket.receive(&mut chunk, &mut self.enclosed) {
+            match descriptors::receive(&self.socket, &mut chunk, &mut self.enclosed) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection closed")),
                 Ok(count) => self.input.extend_from_slice(&chunk[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                Err(error) => return Err(error.into()),
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => break,
+                Err(error) => return Err(error),
             }
         }
         Ok(())

@@ -1,19 +1,19 @@
 //! How ranks on one host share a secret when they have neither a token nor a [file](super::user_secret).
 //!
-//! Rank 0 hands its secret out over a Unix socket. The kernel tells each end which user the other is, so
-//! no other user can take the secret, or pass one off as rank 0's.
+//! The root's process hands its secret out over a Unix socket. The kernel tells each end which user the other is, so
+//! no other user can take the secret, or pass one off as the root's.
 
 use std::io::{ErrorKind, Read, Write};
-use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 use weftline_hal_core::{Error, Result};
 use weftline_hal_support::auth;
+use weftline_hal_support::clock::Moment;
+use weftline_hal_support::sockets::{self, Socket, Way};
 
-use super::socket::{self, ListenAddress, Socket};
 use super::user_secret::UserSecret;
 
-/// Rank 0's listener, which hands the secret out.
+/// The root's listener, which hands the secret out.
 pub(super) struct Handover {
     listener: Socket,
     secret: [u8; 32],
@@ -27,7 +27,7 @@ impl Handover {
         port: u16,
         secret: [u8; 32],
     ) -> Result<Option<Self>> {
-        let listen = |_| Socket::listen(location(job, port)).map(|listener| Self { listener, secret });
+        let listen = |_| Socket::listen_unix(&location(job, port)).map(|listener| Self { listener, secret });
         user.filter(|user| user.file.is_err()).map(listen).transpose().map_err(|cause| {
             Error::system("offering a secret to this host's ranks", cause).with_hint("set WEFTLINE_TOKEN")
         })
@@ -41,7 +41,7 @@ impl Handover {
     /// Answers one rank that is waiting.
     pub fn serve(&self) {
         if let Ok(mut rank) = self.listener.accept()
-            && !rank.reaches_another_user()
+            && rank.reaches_this_user()
         {
             // A new socket has room for the secret, so the write fails only if the rank has gone.
             let _ = rank.write_all(&self.secret);
@@ -49,20 +49,20 @@ impl Handover {
     }
 }
 
-/// The secret that a rank 0 of this user offers on this host, if there is one.
-pub(super) fn take(job: &str, port: u16, until: Instant) -> Option<[u8; 32]> {
-    let mut root = Socket::connect(location(job, port)).ok().filter(|root| !root.reaches_another_user())?;
+/// The secret that a root of this user offers on this host, if there is one.
+pub(super) fn take(job: &str, port: u16, until: Moment) -> Option<[u8; 32]> {
+    let mut root = Socket::connect(&Way::Unix(location(job, port))).ok().filter(Socket::reaches_this_user)?;
     let mut secret = [0; 32];
     loop {
-        socket::wait(vec![PollFd::new(&root, PollFlags::IN)], Some(until));
+        sockets::wait(vec![PollFd::new(&root, PollFlags::IN)], Some(until));
         match root.read_exact(&mut secret) {
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock && Instant::now() < until => {}
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock && !until.has_come() => {}
             outcome => return outcome.ok().map(|()| secret),
         }
     }
 }
 
-fn location(job: &str, port: u16) -> ListenAddress {
+fn location(job: &str, port: u16) -> String {
     let name = auth::derive(job.as_bytes(), &port.to_le_bytes());
-    ListenAddress::Unix(u128::from_le_bytes(std::array::from_fn(|i| name[i])))
+    format!("weftline-{:032x}", u128::from_le_bytes(std::array::from_fn(|i| name[i])))
 }

@@ -1,36 +1,37 @@
 //! The 128 bytes that tell ranks where to meet, and let them in.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use weftline_hal_core::{Error, Result};
 use weftline_hal_support::auth::{self, WIRE_VERSION};
+use weftline_hal_support::sockets::{self, Ports, Scope, Socket};
 
 use super::handover::Handover;
-use super::interface::{best_address, interface_address};
+use super::message::Verdict;
 use super::root::{self, RootThread};
-use super::socket::{ListenAddress, Socket};
 use super::user_secret::UserSecret;
+use crate::sync::lock;
 
 const SIZE: usize = 128;
 const MAGIC: &[u8; 8] = b"WEFTLINE";
 const VERSION: Range<usize> = 8..10;
-const PORT: Range<usize> = 10..12;
-/// IPv4 is held in its IPv6-mapped form.
-const IP: Range<usize> = 12..28;
 /// 1 if the id admits only its maker's user.
-const FOR_USER: usize = 28;
-const SECRET: Range<usize> = 32..64;
+const FOR_USER: usize = 10;
+const SECRET: Range<usize> = 11..43;
+/// The root's candidate addresses, as a list in `postcard`'s form.
+const ADDRESSES: Range<usize> = 43..120;
 const CHECKSUM: Range<usize> = 120..SIZE;
 
 /// The bootstrap roots that this process has started, each with the process id: a forked child inherits the list
 /// but no thread.
 static ROOTS: Mutex<Vec<(u32, UniqueId, RootThread)>> = Mutex::new(Vec::new());
 
-/// The address and the secret of one bootstrap root. One process makes the id and passes it to every rank, by any
+/// The addresses and the secret of one bootstrap root. One process makes the id and passes it to every rank, by any
 /// means.
 ///
 /// Whoever has the id can join. An id serves one communicator, and the process that made it must live until that
@@ -41,17 +42,18 @@ pub struct UniqueId([u8; SIZE]);
 impl UniqueId {
     /// Starts a bootstrap root in this process, which need not be a rank.
     ///
-    /// The root listens on the interface that `WEFTLINE_IFACE` names, or else on the one that other hosts most
-    /// likely reach. A background thread serves it until all ranks have joined or one has failed to.
+    /// The root listens on the interface that `WEFTLINE_IFACE` names, or else on all of this host's addresses,
+    /// and on a port within `WEFTLINE_PORTS`. A background thread serves it until all ranks have joined or one has
+    /// failed to.
     pub fn new() -> Result<Self> {
-        Self::on_address(default_address()?)
+        Self::open(&scope(None)?, &ports()?, None, false)
     }
 
     /// Starts a bootstrap root for an id that outsiders may read or replace on its way, as in PyTorch's store. A
     /// rank then needs the id, and also this process's `WEFTLINE_TOKEN` or else its user's secret file. Such a rank
     /// should accept no id that [is not of this sort](Self::is_for_user).
     pub fn for_user(interface: Option<&str>) -> Result<Self> {
-        Self::open(interface.map_or_else(default_address, interface_address)?, true)
+        Self::open(&scope(interface)?, &ports()?, None, true)
     }
 
     /// Whether the id comes from [`Self::for_user`].
@@ -61,29 +63,37 @@ impl UniqueId {
 
     /// Starts a bootstrap root on one of this host's network interfaces.
     pub fn on_interface(name: &str) -> Result<Self> {
-        Self::on_address(interface_address(name)?)
+        Self::open(&scope(Some(name))?, &ports()?, None, false)
     }
 
     /// Starts a bootstrap root on one of this host's addresses.
     pub fn on_address(ip: IpAddr) -> Result<Self> {
-        Self::open(ip, false)
-    }
-
-    fn open(ip: IpAddr, is_for_user: bool) -> Result<Self> {
         if ip.is_unspecified() {
             return Err(Error::invalid(format!("ranks cannot meet at {ip}"))
                 .with_hint("give an address of this host that all of them reach"));
         }
-        let failed = |cause| Error::system(format_args!("listening for ranks on {ip}"), cause);
-        let listener = Socket::listen(ListenAddress::Tcp((ip.to_canonical(), 0).into())).map_err(failed)?;
-        let id = Self::encode(listener.local_address().map_err(failed)?, auth::random()?, is_for_user);
+        // No firewall is in the way of loopback, so it leaves the open ports to others.
+        let ports = if ip.is_loopback() { None } else { ports()? };
+        Self::open(&Scope::Address(ip.to_canonical()), &ports, None, false)
+    }
+
+    /// Starts a root, and offers the `preferred` address first.
+    pub(super) fn open(
+        scope: &Scope,
+        ports: &Ports,
+        preferred: Option<IpAddr>,
+        is_for_user: bool,
+    ) -> Result<Self> {
+        let listeners = scope.listen(ports)?;
+        let bound: std::io::Result<Vec<_>> = listeners.iter().map(Socket::local_address).collect();
+        let bound = bound.map_err(|cause| Error::system("listening for ranks", cause))?;
+        let id = Self::encode(sockets::candidates(&bound, preferred), auth::random()?, is_for_user);
         let (key, user) = id.key()?;
-        let handover = Handover::unless_saved(user.as_ref(), "", id.address().port(), key)?;
-        let rendezvous = root::open(listener, key, handover, None)?;
-        let pid = std::process::id();
-        let mut root_thread = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
-        root_thread.retain(|(owner, _, rendezvous)| *owner != pid || !rendezvous.is_finished());
-        root_thread.push((pid, id, rendezvous));
+        let handover = Handover::unless_saved(user.as_ref(), "", id.addresses()[0].port(), key)?;
+        let rendezvous = root::open(listeners, key, handover, false)?;
+        let (pid, mut roots) = (std::process::id(), lock(&ROOTS));
+        roots.retain(|(owner, _, rendezvous)| *owner != pid || !rendezvous.is_finished());
+        roots.push((pid, id, rendezvous));
         Ok(id)
     }
 
@@ -109,7 +119,7 @@ impl UniqueId {
             ))
             .with_hint("use the same Weftline release in every process"));
         }
-        if id.field(CHECKSUM) != id.checksum() {
+        if id.field(CHECKSUM) != id.checksum() || id.addresses().is_empty() {
             return Err(invalid("the unique id is damaged: its checksum is wrong".into()));
         }
         Ok(id)
@@ -120,9 +130,8 @@ impl UniqueId {
         &self.0
     }
 
-    pub(super) fn address(&self) -> SocketAddr {
-        let ip = Ipv6Addr::from(self.field::<16>(IP)).to_canonical();
-        SocketAddr::new(ip, u16::from_le_bytes(self.field(PORT)))
+    pub(super) fn addresses(&self) -> Vec<SocketAddr> {
+        postcard::from_bytes(&self.0[ADDRESSES]).unwrap_or_default()
     }
 
     pub(super) fn secret(&self) -> [u8; 32] {
@@ -137,24 +146,31 @@ impl UniqueId {
         UserSecret::derive(&variable("WEFTLINE_TOKEN"), &self.secret())
     }
 
+    /// Ends the root of an id that this process has made and will not use.
+    pub(crate) fn abandon(&self, reason: Error) {
+        self.take_root_thread().inspect(|root| root.end(Verdict::Refused(reason)));
+    }
+
     /// The root's thread, for the first caller in the process that runs it.
     pub(super) fn take_root_thread(&self) -> Option<RootThread> {
-        let mut root_thread = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut root_thread = lock(&ROOTS);
         let index =
             root_thread.iter().position(|(owner, id, _)| *owner == std::process::id() && id == self)?;
         Some(root_thread.swap_remove(index).2)
     }
 
-    pub(super) fn encode(address: SocketAddr, secret: [u8; 32], is_for_user: bool) -> Self {
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
+    /// Leaves out the least likely `addresses` if there is no room for all, but keeps some of each family.
+    pub(super) fn encode(mut addresses: Vec<SocketAddr>, secret: [u8; 32], is_for_user: bool) -> Self {
         let mut bytes = [0; SIZE];
+        while postcard::to_slice(&addresses, &mut bytes[ADDRESSES]).is_err() {
+            let drops_ipv6 = addresses.iter().filter(|address| address.is_ipv6()).count() > 1;
+            addresses
+                .iter()
+                .rposition(|address| address.is_ipv6() == drops_ipv6)
+                .map(|last| addresses.remove(last));
+        }
         bytes[..MAGIC.len()].copy_from_slice(MAGIC);
         bytes[VERSION].copy_from_slice(&WIRE_VERSION.to_le_bytes());
-        bytes[PORT].copy_from_slice(&address.port().to_le_bytes());
-        bytes[IP].copy_from_slice(&ip.octets());
         bytes[FOR_USER] = is_for_user.into();
         bytes[SECRET].copy_from_slice(&secret);
         let checksum = Self(bytes).checksum();
@@ -176,10 +192,32 @@ fn variable(name: &str) -> String {
     std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().into()
 }
 
-fn default_address() -> Result<IpAddr> {
-    match variable("WEFTLINE_IFACE").as_str() {
-        "" => best_address(),
-        name => interface_address(name),
+/// The first of the `interfaces` or else of `WEFTLINE_IFACE`, all of which must exist. With neither it is everywhere.
+fn scope(interfaces: Option<&str>) -> Result<Scope> {
+    match interfaces
+        .map(String::from)
+        .or_else(|| Some(variable("WEFTLINE_IFACE")).filter(|list| !list.is_empty()))
+    {
+        Some(list) => Ok(Scope::Interface(sockets::interface_nics(&list)?.swap_remove(0).name)),
+        None => Ok(Scope::Everywhere),
+    }
+}
+
+fn ports() -> Result<Ports> {
+    let text = Some(variable("WEFTLINE_PORTS")).filter(|text| !text.is_empty());
+    text.map(|text| sockets::parse_ports(&text).map_err(|error| error.during("WEFTLINE_PORTS"))).transpose()
+}
+
+/// As its bytes, secret included.
+impl Serialize for UniqueId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0[..].serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for UniqueId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::from_bytes(&Vec::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 
@@ -192,7 +230,7 @@ impl fmt::Display for UniqueId {
 
 impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("UniqueId").field("address", &self.address()).finish_non_exhaustive()
+        f.debug_struct("UniqueId").field("addresses", &self.addresses()).finish_non_exhaustive()
     }
 }
 

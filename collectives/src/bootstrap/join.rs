@@ -1,35 +1,32 @@
-//! How a rank reaches the bootstrap root and registers there.
+//! How a rank reaches the bootstrap root, registers there, and waits for its verdict.
 
 use std::io::{self, ErrorKind as IoKind};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
 use weftline_hal_support::auth;
+use weftline_hal_support::clock::Moment;
+use weftline_hal_support::sockets::{self, is_exhaustion};
 
-use super::connection::{Connection, Credentials, ROOT_NAME};
-use super::handover::{self, Handover};
-use super::interface::interface_address;
-use super::message::{Arrival, Message};
+use super::connection::Connection;
+use super::message::{Arrival, Message, Summons, Verdict};
 use super::peer::Peer;
-use super::root::{self, RootThread};
-use super::socket::{ListenAddress, Socket};
-use super::user_secret::UserSecret;
-use super::{GRACE, JoinOptions, Rendezvous, after};
+use super::venue::{RECHECK, Venue};
+use super::{FIREWALL, FOR_EVER, GRACE, JoinOptions, Rendezvous, reach_time};
 
 /// How long the bootstrap root may be out of reach before a warning says so.
 const WARN_AFTER: Duration = Duration::from_secs(3);
-/// How long the first attempt at one address may take. Later attempts get longer.
-const FIRST_ATTEMPT: Duration = Duration::from_secs(2);
+/// How long rank 0 has to start the root, before another rank on the root's host does.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// How long rank 0 tries whatever has the root's port, which may be the root of its last rendezvous.
+const OCCUPIED_FOR: Duration = Duration::from_secs(3);
 
-/// What a rank has once the bootstrap root has counted it.
-pub(super) struct Admission {
-    pub secret: [u8; 32],
-    pub listeners: Vec<Socket>,
-    /// The connection to the bootstrap root, if the root keeps it open.
-    pub connection: Option<Connection>,
-    /// Messages that arrived together with the admission.
-    pub backlog: Vec<Message>,
+/// How a rendezvous has succeeded.
+pub(super) enum Admission {
+    Met { secret: [u8; 32], peers: Vec<Peer> },
+    Summoned(Summons),
 }
 
 /// Why an attempt failed, and so whether another is worth making.
@@ -38,276 +35,218 @@ enum AttemptError {
     Fatal(Error),
 }
 
-impl From<io::Error> for AttemptError {
-    fn from(cause: io::Error) -> Self {
-        Self::Transient(cause)
+impl From<Error> for AttemptError {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
     }
 }
 
 pub(super) struct Joiner<'a> {
-    options: &'a JoinOptions,
-    /// The bootstrap root's address as the user gave it.
-    target: String,
-    job: &'a str,
-    secret: [u8; 32],
-    /// What `secret` is derived from, if that is the user's secret.
-    user: Option<UserSecret>,
-    interface: Option<IpAddr>,
-    pub deadline: Instant,
-    warn_at: Option<Instant>,
-    /// The root's thread, if this rank started it.
-    pub root_thread: Option<RootThread>,
+    pub options: &'a JoinOptions,
+    pub venue: &'a mut Venue,
+    pub me: Peer,
+    /// The addresses to which this rank's listeners are bound, or why it cannot take part.
+    pub bound: Result<Vec<SocketAddr>>,
+    /// The verdicts that come by way of the node.
+    pub verdicts: Receiver<Verdict>,
+    /// Ends the wait with its error.
+    pub watch: &'a dyn Fn() -> Result<()>,
+    pub began: Moment,
+    pub deadline: Moment,
+    pub has_warned: bool,
 }
 
-impl<'a> Joiner<'a> {
-    pub fn new(options: &'a JoinOptions) -> Result<Self> {
-        let (target, job, key) = match &options.rendezvous {
-            Rendezvous::Id(id) => (id.address().to_string(), "", id.key()),
-            Rendezvous::Root { address, token, job } => (
-                address.trim().into(),
-                job.as_str(),
-                UserSecret::derive(token, format!("root{job}").as_bytes()),
-            ),
-        };
-        let (secret, user) = key.map_err(|error| error.on_rank(options.rank))?;
-        let interface = options.interface.as_deref().map(interface_address).transpose()?;
-        let (deadline, warn_at) = (after(options.timeout), Some(after(WARN_AFTER)));
-        Ok(Self { options, target, job, secret, user, interface, deadline, warn_at, root_thread: None })
-    }
-
-    /// Registers with the bootstrap root. With a root address, rank 0 first starts that root.
+impl Joiner<'_> {
+    /// Registers with the bootstrap root. At a root address, this rank may first have to start that root.
     pub fn arrive(&mut self) -> Result<Admission> {
-        let is_root =
-            matches!(self.options.rendezvous, Rendezvous::Root { .. }) && self.options.rank == Rank(0);
-        let (host, port) = self.host_and_port()?;
-        // A host's own name often resolves to loopback there and to something else everywhere else.
-        let is_name = host.parse::<IpAddr>().is_err() && !host.eq_ignore_ascii_case("localhost");
         let mut pause = Duration::from_micros(250);
-        let mut limit = FIRST_ATTEMPT;
         loop {
-            let mut cause = io::Error::other("the name has no address");
-            let addresses: Vec<_> = match (host.as_str(), port).to_socket_addrs() {
-                Ok(addresses) => addresses.collect(),
-                Err(error) => {
-                    cause = error;
-                    Vec::new()
-                }
+            (self.watch)()?;
+            let (lookup, is_first) = (self.venue.look_up(), self.options.rank == Rank(0));
+            let is_here = self.venue.is_here();
+            let is_due =
+                is_first || is_here && !self.venue.is_anywhere() && self.began.elapsed() > HEAD_START;
+            let listening =
+                if is_due && self.venue.root.is_none() { self.venue.start_root(false)? } else { Ok(()) };
+            // Whatever has the port may be this job's root, which another rank has started.
+            let occupied = listening.err().filter(|_| is_first && is_here);
+            let limit = match (&occupied, &self.options.rendezvous) {
+                (Some(_), _) => self.began + OCCUPIED_FOR,
+                (None, Rendezvous::Id(_)) => self.began + reach_time(self.options.timeout),
+                (None, Rendezvous::Root { .. }) => self.deadline,
             };
-            if is_root && self.root_thread.is_none() && !addresses.is_empty() {
-                match listen_with_retries(&addresses, is_name) {
-                    Ok(listener) => self.host(listener, port)?,
-                    Err(cause) => return Err(self.explain_occupied(addresses[0], cause)),
+            let cause = match (
+                self.attempt(if occupied.is_some() { limit } else { self.deadline + GRACE }),
+                occupied,
+            ) {
+                (Ok(admission), _) => return Ok(admission),
+                (Err(AttemptError::Fatal(error)), Some(cause))
+                    if error.peer().is_none() && error.kind() == ErrorKind::Mismatch =>
+                {
+                    return Err(self.explain_occupied(cause));
                 }
-            }
-            for address in addresses {
-                match self.attempt(address, is_name, limit) {
-                    Ok(admission) => return Ok(admission),
-                    Err(AttemptError::Fatal(error)) => return Err(error),
-                    Err(AttemptError::Transient(error)) => cause = error,
+                (Err(AttemptError::Fatal(error)), _) => return Err(error),
+                (Err(AttemptError::Transient(error)), Some(cause))
+                    if limit.has_come() || error.kind() == IoKind::InvalidData =>
+                {
+                    return Err(self.explain_occupied(cause));
                 }
+                (Err(AttemptError::Transient(cause)), _) => lookup.err().unwrap_or(cause),
+            };
+            // A root that drops connections is merely busy.
+            let is_busy =
+                matches!(cause.kind(), IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe);
+            if self.deadline.has_come() || limit.has_come() && !is_busy {
+                (self.watch)()?;
+                let advice = if limit < self.deadline {
+                    FIREWALL
+                } else {
+                    "check the address, that rank 0 has started, and that no firewall is in the way"
+                };
+                let message = format!("timed out reaching the root at {}: {cause}", self.venue.text);
+                return Err(Error::new(ErrorKind::Timeout, message).with_hint(advice));
             }
-            self.give_up_or_warn(&cause)?;
-            std::thread::sleep(pause.min(self.deadline.saturating_duration_since(Instant::now())));
-            pause = (pause * 3 / 2).min(Duration::from_millis(250));
-            if cause.kind() == IoKind::TimedOut {
-                limit = (limit * 2).min(8 * FIRST_ATTEMPT);
-            }
+            warn(self.options.rank, &self.venue.text, self.began, &mut self.has_warned, &cause);
+            std::thread::sleep(pause.min(self.deadline.remaining()));
+            pause = (pause * 3 / 2).min(Duration::from_millis(200));
         }
     }
 
-    /// Starts the bootstrap root. If no file holds the user's secret, the root also hands the secret to this host's
-    /// ranks.
-    fn host(&mut self, listener: Socket, port: u16) -> Result<()> {
-        let handover = Handover::unless_saved(self.user.as_ref(), self.job, port, self.secret)?;
-        self.root_thread = Some(root::open(listener, self.secret, handover, Some(self.deadline + GRACE))?);
-        Ok(())
+    fn explain_occupied(&self, cause: io::Error) -> Error {
+        Error::system(format_args!("listening at the root address {}", self.venue.text), cause)
+            .with_hint("the root needs a port that no other program or job has")
     }
 
-    fn host_and_port(&self) -> Result<(String, u16)> {
-        let parts = self.target.rsplit_once(':').and_then(|(host, port)| {
-            let host = host.trim_start_matches('[').trim_end_matches(']');
-            Some((host.to_owned(), port.parse().ok().filter(|&port| port != 0 && !host.is_empty())?))
-        });
-        parts.ok_or_else(|| {
-            Error::invalid(format!("{:?} is not a root address", self.target))
-                .with_hint("write host:port, such as node0:29400 or [fd00::1]:29400")
-        })
-    }
-
-    /// The error for a root address that cannot be bound. If another rank 0 of this job has the port, registering
-    /// there tells every rank of the duplicate.
-    fn explain_occupied(&mut self, address: SocketAddr, cause: io::Error) -> Error {
-        if cause.kind() == IoKind::AddrInUse
-            && let Err(AttemptError::Fatal(error)) = self.attempt(address, false, FIRST_ATTEMPT)
-            && error.peer().is_some()
-        {
-            return error;
-        }
-        Error::system(format_args!("listening at the root address {}", self.target), cause)
-            .with_hint("the root must be an address of rank 0's host, with a free port")
-    }
-
-    fn give_up_or_warn(&mut self, cause: &io::Error) -> Result<()> {
-        let target = &self.target;
-        if Instant::now() >= self.deadline {
-            return Err(Error::new(
-                ErrorKind::Timeout,
-                format!("timed out reaching the root at {target}: {cause}"),
-            )
-            .with_hint("check the address, that rank 0 has started, and that no firewall is in the way"));
-        }
-        self.warn(cause);
-        Ok(())
-    }
-
-    fn warn(&mut self, cause: &dyn std::fmt::Display) {
-        if self.warn_at.take_if(|at| *at <= Instant::now()).is_some() {
-            let (rank, target) = (self.options.rank, &self.target);
-            tracing::warn!("{rank} cannot reach the root at {target} ({cause}), and keeps trying");
-        }
-    }
-
-    fn attempt(
-        &mut self,
-        address: SocketAddr,
-        is_name: bool,
-        limit: Duration,
-    ) -> Result<Admission, AttemptError> {
-        let mut connection = self.connect(address, limit);
-        if self.user.is_some()
-            && connection.as_ref().is_err_and(|cause| cause.kind() == IoKind::PermissionDenied)
-            && let Some(secret) = handover::take(self.job, address.port(), self.deadline)
-        {
-            self.secret = secret;
-            connection = self.connect(address, limit);
-        }
-        let mut connection = connection.map_err(|cause| self.judge(cause))?;
-        let ip = self.interface.unwrap_or(connection.socket.local_address()?.ip());
-        let unknown = is_name && ip.is_loopback() && self.interface.is_none();
-        let (listeners, peer, failure) = match listen_as_rank((!unknown).then_some(ip)) {
-            Ok((listeners, peer)) => (listeners, peer, None),
-            Err(error) => (Vec::new(), Peer::this((ip, 0).into(), 0), Some(error)),
+    /// One try, whose connection must be made by `limit`.
+    fn attempt(&mut self, limit: Moment) -> Result<Admission, AttemptError> {
+        let (&JoinOptions { rank, size, silence, .. }, text) = (self.options, self.venue.text.clone());
+        let mut goes_on = || {
+            warn(rank, &text, self.began, &mut self.has_warned, &"it does not answer");
+            !limit.has_come() && (self.watch)().is_ok()
         };
-        if self.options.patient && self.options.rank.index() < self.options.size {
-            self.deadline = after(super::FOR_EVER);
+        let mut connection =
+            self.venue.connect(size == 1, &mut goes_on).map_err(|cause| self.judge(cause))?;
+        if self.options.patient && rank.index() < size && self.bound.is_ok() {
+            self.deadline = Moment::after(FOR_EVER);
         }
+        let bound = self.bound.as_deref().unwrap_or_default();
+        let is_everywhere = bound.iter().any(|address| address.ip().is_unspecified());
+        let routed = connection.socket.local_address().ok().map(|address| address.ip());
         let arrival = Arrival {
-            rank: self.options.rank,
-            size: self.options.size,
-            peer,
-            failure,
+            rank,
+            size,
+            peer: Peer {
+                addresses: sockets::candidates(bound, routed.filter(|_| is_everywhere)),
+                ..self.me.clone()
+            },
+            is_everywhere,
+            failure: self.bound.as_ref().err().cloned(),
             thread: rustix::thread::gettid().as_raw_nonzero().get(),
-            patience: self.deadline.saturating_duration_since(Instant::now()),
+            patience: self.deadline.remaining(),
+            silence,
         };
         connection.send(Message::Arrival(arrival).encode());
+        connection.flush();
+        self.await_verdict(connection)
+    }
+
+    fn await_verdict(&mut self, connection: Connection) -> Result<Admission, AttemptError> {
+        let (mut connection, mut secret) = (Some(connection), None);
         loop {
-            let mut messages = connection.pump().into_iter();
-            match messages.next() {
-                Some(Message::Admitted { salt, held }) => {
-                    let secret = auth::derive(&self.secret, &salt);
-                    return Ok(Admission {
-                        secret,
-                        listeners,
-                        connection: held.then_some(connection),
-                        backlog: messages.collect(),
-                    });
+            let (mut verdict, mut is_held) = (None, true);
+            if let Some(connection) = &mut connection {
+                sockets::wait(vec![connection.interest()], Some(Moment::after(RECHECK)));
+                for message in connection.pump() {
+                    match message {
+                        Message::Admitted { salt, held } => {
+                            (secret, is_held) = (Some(auth::derive(&self.venue.secret, &salt)), held)
+                        }
+                        Message::Verdict(told) => verdict = Some(told),
+                        _ => {}
+                    }
                 }
-                Some(Message::Refused(error)) => return Err(AttemptError::Fatal(error)),
-                _ => self.wait(&mut connection, self.deadline + GRACE)?,
+            }
+            connection.take_if(|_| !is_held);
+            // This rank's own root has no use if the address has led to another.
+            if let Some(root) = self.venue.root.take_if(|root| secret.is_some() && !root.has_arrivals()) {
+                root.end(Verdict::Again);
+            }
+            let patience = if connection.is_some() { Duration::ZERO } else { RECHECK };
+            match (verdict.or_else(|| secret.and_then(|_| self.verdicts.recv_timeout(patience).ok())), secret)
+            {
+                (Some(Verdict::Met(peers)), Some(secret)) if peers.len() == self.options.size => {
+                    return Ok(Admission::Met { secret, peers });
+                }
+                (Some(Verdict::Summoned(summons)), _) => return Ok(Admission::Summoned(summons)),
+                (Some(Verdict::Refused(error)), _) => return Err(error.into()),
+                (Some(_), _) => {
+                    return Err(self.start_over(io::Error::new(IoKind::ConnectionReset, "it has ended")));
+                }
+                (None, _) => {}
+            }
+            match connection.as_mut().and_then(|connection| connection.ended.take()) {
+                Some(cause) if secret.is_none() => return Err(AttemptError::Transient(cause)),
+                Some(cause) => {
+                    let how = if cause.kind() == IoKind::TimedOut { "was cut off" } else { "exited" };
+                    let message = format!(
+                        "the process that hosts the root at {} {how} before all ranks had met",
+                        self.venue.text
+                    );
+                    return Err(Error::new(ErrorKind::PeerLost, message).into());
+                }
+                None => (self.watch)()?,
+            }
+            if (self.deadline + GRACE).has_come() {
+                let message = format!(
+                    "timed out at the root {}: no job has formed there, or taken this rank in",
+                    self.venue.text
+                );
+                return Err(Error::new(ErrorKind::Timeout, message).into());
             }
         }
     }
 
-    fn connect(&mut self, address: SocketAddr, limit: Duration) -> io::Result<Connection> {
-        let credentials = Credentials { secret: self.secret, name: self.options.rank.0 };
-        let mut connection = Connection::dial(ListenAddress::Tcp(address), ROOT_NAME, credentials)?;
-        let until = after(limit).min(self.deadline + GRACE);
-        while !connection.authenticate() {
-            self.wait(&mut connection, until)?;
-        }
-        Ok(connection)
-    }
-
-    fn wait(&mut self, connection: &mut Connection, until: Instant) -> io::Result<()> {
-        const SILENT: &str = "it does not answer";
-        if let Some(cause) = connection.ended.take() {
-            return Err(cause);
-        }
-        if Instant::now() >= until {
-            return Err(io::Error::new(IoKind::TimedOut, SILENT));
-        }
-        self.warn(&SILENT);
-        connection.wait(self.warn_at.map_or(until, |at| at.min(until)));
-        Ok(())
+    /// Prepares for the next root at the same address.
+    fn start_over(&mut self, cause: io::Error) -> AttemptError {
+        self.venue.root.take().inspect(|root| root.end(Verdict::Again));
+        self.began = Moment::now();
+        AttemptError::Transient(cause)
     }
 
     fn judge(&self, cause: io::Error) -> AttemptError {
-        let attempt = format!("joining the root at {}", self.target);
-        let error = |kind, hint: &str| Error::new(kind, format!("{attempt}: {cause}")).with_hint(hint);
+        let error =
+            |kind, hint: &str| Error::new(kind, format!("joining the root at {cause}")).with_hint(hint);
         let by_id = matches!(self.options.rendezvous, Rendezvous::Id(_));
         let is_for_user = matches!(self.options.rendezvous, Rendezvous::Id(id) if id.is_for_user());
-        AttemptError::Fatal(match (cause.kind(), cause.raw_os_error()) {
-            (IoKind::Unsupported, None) => {
-                error(ErrorKind::Mismatch, "use the same Weftline release on every rank")
+        AttemptError::Fatal(match cause.kind() {
+            _ if is_exhaustion(&cause) => {
+                Error::system(format_args!("joining the root at {}", self.venue.text), cause)
             }
+            IoKind::Unsupported => error(ErrorKind::Mismatch, "use the same Weftline release on every rank"),
             // An id's root listens before the id exists, so a refusal cannot mean that the root is merely late.
-            (kind, _)
-                if by_id
-                    && auth::is_refusal(&cause)
-                    && !(is_for_user && kind == IoKind::PermissionDenied) =>
+            kind if by_id
+                && auth::is_refusal(&cause)
+                && !(is_for_user && kind == IoKind::PermissionDenied) =>
             {
                 error(
                     ErrorKind::Network,
-                    "an id serves one communicator, and the process that made it must still be running",
+                    "an id serves one communicator, the process that made it must still be running, and no firewall may refuse it",
                 )
             }
-            (IoKind::PermissionDenied, None) => match &self.user {
+            IoKind::PermissionDenied => match &self.venue.user {
                 Some(user) => error(ErrorKind::Mismatch, &user.remedy()),
                 None => error(
                     ErrorKind::Mismatch,
                     "give every rank the same WEFTLINE_TOKEN, and each job its own port",
                 ),
             },
-            _ if super::is_exhaustion(&cause) => Error::system(&attempt, cause),
             _ => return AttemptError::Transient(cause),
         })
     }
 }
 
-/// Two processes that start to listen on one port at the same moment can both be refused. After pauses of random
-/// lengths one of them has the port, and the other can learn from it what is wrong.
-fn listen_with_retries(addresses: &[SocketAddr], is_name: bool) -> io::Result<Socket> {
-    for pause in auth::random::<4>().unwrap_or_default() {
-        match listen_as_root(addresses, is_name) {
-            Err(cause) if cause.kind() == IoKind::AddrInUse => {
-                std::thread::sleep(Duration::from_micros(5_000 + 50 * u64::from(pause)));
-            }
-            outcome => return outcome,
-        }
+fn warn(rank: Rank, root: &str, began: Moment, has_warned: &mut bool, cause: &dyn std::fmt::Display) {
+    if began.elapsed() > WARN_AFTER && !std::mem::replace(has_warned, true) {
+        tracing::warn!("{rank} cannot reach the root at {root} ({cause}), and keeps trying");
     }
-    listen_as_root(addresses, is_name)
-}
-
-fn listen_as_root(addresses: &[SocketAddr], is_name: bool) -> io::Result<Socket> {
-    if is_name {
-        return Socket::listen_everywhere(addresses[0].port());
-    }
-    match (Socket::listen(ListenAddress::Tcp(addresses[0])), &addresses[1..]) {
-        (Err(cause), rest @ [_, ..]) if cause.kind() != IoKind::AddrInUse => listen_as_root(rest, false),
-        (outcome, _) => outcome,
-    }
-}
-
-/// With no `ip`, the rank listens everywhere and the bootstrap root fills in its address.
-fn listen_as_rank(ip: Option<IpAddr>) -> Result<(Vec<Socket>, Peer)> {
-    let failed = |cause| Error::system("listening for other ranks", cause);
-    let tcp = ip.map_or_else(
-        || Socket::listen_everywhere(0),
-        |ip| Socket::listen(ListenAddress::Tcp((ip, 0).into())),
-    );
-    let tcp = tcp.map_err(failed)?;
-    let name = u128::from_le_bytes(auth::random()?);
-    let unix = Socket::listen(ListenAddress::Unix(name)).map_err(failed)?;
-    let peer = Peer::this(tcp.local_address().map_err(failed)?, name);
-    Ok((vec![tcp, unix], peer))
 }

@@ -1,50 +1,67 @@
 //! The bootstrap: how ranks find each other, agree during set-up, and hear of each other's failure.
 //!
 //! Ranks register with a [root], which checks them against each other and hands out the roster, the list of all
-//! ranks' addresses. From then on each rank's [bootstrap thread](service) keeps connections to its neighbours in a
-//! [tree], which carries gathers and floods and heals around ranks that are gone. Every connection is
+//! ranks' addresses. From then on each rank is a [member] of a [tree], which carries gathers and floods and heals around
+//! ranks that are gone. One thread, that of the process's [node], drives all its members. Every connection is
 //! authenticated. No collective's data passes through here.
 
 mod agreement;
 mod connection;
+mod dialler;
 mod handover;
 mod id;
-mod interface;
 mod join;
 mod listener;
+mod lobby;
+mod member;
 mod message;
+mod node;
 #[cfg(any(test, fuzzing))]
 pub mod parsers;
 mod peer;
 mod request;
 mod root;
-mod service;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod user_secret;
+mod venue;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
+use weftline_hal_support::auth;
+use weftline_hal_support::clock::Moment;
+use weftline_hal_support::sockets::{self, Ports, Scope};
 
-use self::connection::Credentials;
+use self::dialler::Dialler;
 pub use self::id::UniqueId;
-pub(crate) use self::interface::interface_nics;
 use self::join::{Admission, Joiner};
-use self::message::{Contribution, MAX_RANKS, check_size};
-pub(crate) use self::peer::Peer;
-pub(crate) use self::request::Directory;
-use self::service::{Command, Shared};
+pub(crate) use self::lobby::Lobby;
+use self::member::{Command, Member, Shared};
+pub use self::message::MAX_RANKS;
+use self::message::{Contribution, Summons, Verdict, check_size};
+use self::node::Node;
+pub use self::node::STATUS_SOCKET_PREFIX;
+pub(crate) use self::node::{Reply, Reporter};
+pub(crate) use self::peer::{Fate, Name, Peer};
+pub(crate) use self::request::{Directory, Outcome};
+use self::venue::Venue;
+use crate::sync::lock;
+
+/// The remedy for a connection that cannot be made.
+const FIREWALL: &str = "behind a firewall, set WEFTLINE_PORTS to ports that are open";
+
+/// How long a host that has never answered is tried, before it counts as out of reach.
+fn reach_time(timeout: Duration) -> Duration {
+    (timeout / 2).min(Duration::from_secs(8))
+}
 
 /// How long past its deadline a rank waits to be told who is missing.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
@@ -61,7 +78,7 @@ pub(crate) fn warning_time(timeout: Duration) -> Duration {
 #[derive(Clone)]
 pub(crate) enum Rendezvous {
     Id(UniqueId),
-    /// Rank 0 listens at `address`, which is `host:port`. An empty token stands for the user's own secret.
+    /// The root is reached at `address`, which is `host:port`. An empty token stands for the user's own secret.
     Root {
         address: String,
         token: String,
@@ -70,6 +87,7 @@ pub(crate) enum Rendezvous {
     },
 }
 
+#[derive(Clone)]
 pub(crate) struct JoinOptions {
     pub rendezvous: Rendezvous,
     pub rank: Rank,
@@ -78,13 +96,28 @@ pub(crate) struct JoinOptions {
     pub timeout: Duration,
     /// Whether a rank that has reached the bootstrap root waits there with no deadline.
     pub patient: bool,
+    /// How long a host may be silent before its ranks are lost.
+    pub silence: Duration,
     pub interface: Option<String>,
+    pub ports: Ports,
+    pub reporter: Reporter,
 }
 
-/// Reacts to other ranks. Every method runs on the one bootstrap thread, and must not wait for a rank.
+/// What a rank brings from the communicator that a new one is made of.
+pub(crate) struct Descent<'a> {
+    pub original_rank: Rank,
+    /// How long the rendezvous may take.
+    pub patience: Duration,
+    /// Ends the rendezvous with its error. Only the old communicator knows of a rank that has died on its way.
+    pub watch: &'a dyn Fn() -> Result<()>,
+    /// Why the rendezvous cannot succeed, if this rank knows already.
+    pub failure: Option<Error>,
+}
+
+/// Reacts to other ranks. Every method runs on the process's one bootstrap thread, and must not wait.
 pub(crate) trait Handler: Send + Sync {
     /// Answers [`Bootstrap::request`].
-    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>) -> Result<Vec<u8>>;
+    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>, reply: Reply);
 
     /// Another rank called [`Bootstrap::announce`].
     fn notice(&self, from: Rank, body: &[u8]);
@@ -92,82 +125,153 @@ pub(crate) trait Handler: Send + Sync {
     /// Another rank called [`Bootstrap::fail`] before this rank did. This is called at most once.
     fn failed(&self, error: Error);
 
-    /// A rank dropped its [`Bootstrap`] (`clean`) or died. This is called once for each rank, after whatever that
+    /// A rank has dropped its [`Bootstrap`], died or been cut off. This is called once for each rank, after whatever that
     /// rank flooded before a clean exit. A departure is not itself a failure.
-    fn gone(&self, rank: Rank, clean: bool);
+    fn gone(&self, rank: Rank, fate: Fate);
 
     /// Called about every 50 ms.
-    fn tick(&self);
+    fn tick(&self, now: Moment);
 }
 
 /// One rank's connection to the other ranks of a communicator. Dropping it says goodbye to them.
 pub(crate) struct Bootstrap {
-    rank: Rank,
-    peers: Arc<[Peer]>,
-    credentials: Credentials,
+    directory: Directory,
+    token: u64,
+    secret: [u8; 32],
     timeout: Duration,
-    shared: Arc<Shared>,
-    commands: Sender<Command>,
-    thread: Option<JoinHandle<()>>,
-    /// The process in which `thread` runs. A forked child sees another id, and must not use the thread.
-    pid: u32,
+    silence: Duration,
+    scope: Scope,
+    ports: Ports,
+    /// What the goodbye will say.
+    fate: Mutex<Fate>,
+    node: Arc<Node>,
 }
 
 impl Bootstrap {
-    /// Returns once every rank has arrived.
-    pub fn join(options: JoinOptions) -> Result<Self> {
-        let JoinOptions { rank, size, .. } = options;
+    /// Returns once every rank has arrived, or a running job has taken this rank in. The rank and the size are then
+    /// those that it has in that job.
+    pub fn join(options: JoinOptions, descent: Option<Descent<'_>>) -> Result<Self> {
+        let JoinOptions { rank, size, timeout, .. } = options;
         if size == 0 || size > MAX_RANKS {
             return Err(Error::invalid(format!("a communicator has 1 to {MAX_RANKS} ranks, not {size}")));
         }
-        let mut joiner = Joiner::new(&options)?;
-        if rank.index() >= size {
-            // Joining tells the other ranks of the bad rank number, but is not worth a long wait.
-            joiner.deadline = joiner.deadline.min(after(GRACE));
-        }
-        let admission = joiner.arrive();
-        let was_heard = admission.as_ref().map_or_else(|error| error.peer().is_some(), |_| true);
-        let bootstrap = admission.and_then(|admission| Self::start(&options, admission, joiner.deadline));
-        let root_thread = match &options.rendezvous {
-            Rendezvous::Id(id) if was_heard => id.take_root_thread(),
-            _ => joiner.root_thread,
-        };
-        let is_over = bootstrap.as_ref().map_or_else(|error| error.peer().is_some(), |_| true);
-        if let Some(root_thread) = root_thread.filter(|_| is_over) {
-            root_thread.finish();
-        }
-        match bootstrap {
-            Err(_) if rank.index() >= size && !was_heard => {
-                Err(Error::invalid(format!("{rank} is out of range for {size} ranks")))
+        let mut me = Peer::this(descent.as_ref().map_or(rank, |descent| descent.original_rank));
+        me.is_veteran = descent.is_some();
+        let descent = descent.unwrap_or(Descent {
+            original_rank: rank,
+            patience: timeout,
+            watch: &|| Ok(()),
+            failure: None,
+        });
+        let deadline = Moment::after(timeout);
+        loop {
+            let Summons { id, rank: new_rank, size } = match Self::meet(&options, me.clone(), &descent) {
+                Ok(Ok(bootstrap)) => return Ok(bootstrap),
+                Ok(Err(summons)) => summons,
+                Err(error) => return Err(error.on_rank(rank)),
+            };
+            let options =
+                JoinOptions { rendezvous: Rendezvous::Id(id), rank: new_rank, size, ..options.clone() };
+            match Self::meet(&options, me.clone(), &descent) {
+                Ok(Ok(bootstrap)) => return Ok(bootstrap),
+                Err(error) if deadline.has_come() => return Err(error.on_rank(rank)),
+                // The job may try again, so the rank goes back to its root address.
+                Err(error) => tracing::warn!("{rank} was not taken into its job, and waits again: {error}"),
+                Ok(Err(_)) => {}
             }
-            bootstrap => bootstrap.map_err(|error| error.on_rank(rank)),
         }
     }
 
-    fn start(options: &JoinOptions, admission: Admission, deadline: Instant) -> Result<Self> {
-        let credentials = Credentials { secret: admission.secret, name: options.rank.0 };
-        let shared = Arc::new(Shared::new(options.size)?);
-        let (commands, inbox) = mpsc::channel();
-        let (met, roster) = mpsc::channel();
-        let thread = service::spawn(options, admission, Arc::clone(&shared), inbox, met)?;
-        let mut bootstrap = Self {
+    fn meet(options: &JoinOptions, mut me: Peer, descent: &Descent<'_>) -> Result<Result<Self, Summons>> {
+        let (mut venue, (sender, verdicts), is_veteran) =
+            (Venue::new(options)?, mpsc::channel(), me.is_veteran);
+        let enrolled = Self::enrol(options, &mut me, venue.loopback(), sender);
+        let bound = descent
+            .failure
+            .clone()
+            .map_or(enrolled.as_ref().map(|(_, bound)| bound.clone()).map_err(Error::clone), Err);
+        let is_in_range = options.rank.index() < options.size;
+        // Joining tells the other ranks of this one's trouble, but is not worth a long wait.
+        let patience =
+            if is_in_range && bound.is_ok() { descent.patience } else { descent.patience.min(GRACE) };
+        let (began, trouble, watch) = (Moment::now(), bound.as_ref().err().cloned(), descent.watch);
+        let deadline = began + patience;
+        let admission = Joiner {
+            options,
+            venue: &mut venue,
+            me,
+            bound,
+            verdicts,
+            watch,
+            began,
+            deadline,
+            has_warned: false,
+        }
+        .arrive();
+
+        let root = match &options.rendezvous {
+            Rendezvous::Id(id) => id.take_root_thread(),
+            Rendezvous::Root { .. } => venue.root.take(),
+        };
+        if let Some(root) = root {
+            // The other ranks at a root address may yet find another root there.
+            let failure =
+                admission.as_ref().err().filter(|_| matches!(options.rendezvous, Rendezvous::Id(_)));
+            root.end(failure.cloned().map_or(Verdict::Again, Verdict::Refused));
+            // The ranks of an old communicator hear of a failure there, so they need not be waited for.
+            if !is_veteran || admission.is_ok() {
+                root.finish();
+            }
+        }
+        match admission {
+            Ok(Admission::Met { secret, peers }) => {
+                let (mut bootstrap, _) = enrolled?;
+                (bootstrap.secret, bootstrap.directory.peers) = (secret, peers.clone().into());
+                bootstrap.submit(Command::Conclude(Verdict::Met(peers)));
+                Ok(Ok(bootstrap))
+            }
+            Ok(Admission::Summoned(summons)) => Ok(Err(summons)),
+            Err(error) if error.peer().is_some() => Err(error),
+            Err(_) if !is_in_range => {
+                Err(Error::invalid(format!("{} is out of range for {} ranks", options.rank, options.size)))
+            }
+            Err(error) => Err(trouble.unwrap_or(error)),
+        }
+    }
+
+    /// Makes this rank a member of the process's node, completes `me`, and says to which addresses the node's listeners
+    /// for it are bound. A job that keeps to `loopback` listens nowhere else.
+    fn enrol(
+        options: &JoinOptions,
+        me: &mut Peer,
+        loopback: Option<IpAddr>,
+        verdicts: Sender<Verdict>,
+    ) -> Result<(Self, Vec<SocketAddr>)> {
+        let (scope, ports) = match (&options.interface, loopback) {
+            (Some(list), _) => {
+                (Scope::Interface(sockets::interface_nics(list)?.swap_remove(0).name), options.ports.clone())
+            }
+            (None, Some(ip)) => (Scope::Address(ip), None),
+            (None, None) => (Scope::Everywhere, options.ports.clone()),
+        };
+        let (node, token) = (Node::of(me, options.reporter)?, u64::from_le_bytes(auth::random()?));
+        let bound = node.listen(&scope, &ports)?;
+        (me.node, me.key, me.token) = (node.name, node.key, token);
+        let dialler = Dialler::new(me.network, &scope, node.routes.clone());
+        let directory = Directory {
             rank: options.rank,
             peers: Arc::new([]),
-            credentials,
-            timeout: options.timeout,
-            shared,
-            commands,
-            thread: Some(thread),
-            pid: std::process::id(),
+            dialler,
+            shared: Arc::new(Shared::new(options.size)),
         };
-        let patience = (deadline + GRACE).saturating_duration_since(Instant::now());
-        bootstrap.peers = roster.recv_timeout(patience).map_err(|_| {
-            Error::new(
-                ErrorKind::Timeout,
-                "timed out waiting for all ranks to meet, and the root fell silent",
-            )
-        })??;
-        Ok(bootstrap)
+        node.mailbox.send(node::Command::Enrol(Box::new(Member::new(
+            options,
+            token,
+            directory.clone(),
+            verdicts,
+        ))));
+        let (&JoinOptions { timeout, silence, .. }, fate) = (options, Mutex::new(Fate::Withdrew));
+        Ok((Self { directory, token, secret: [0; 32], timeout, silence, scope, ports, fate, node }, bound))
     }
 
     /// Sets the handler for other ranks' messages, and replays to it the events so far.
@@ -175,8 +279,12 @@ impl Bootstrap {
         self.submit(Command::SetHandler(handler));
     }
 
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
     pub fn rank(&self) -> Rank {
-        self.rank
+        self.directory.rank
     }
 
     /// The longest wait for a rank that is not known to live.
@@ -184,24 +292,69 @@ impl Bootstrap {
         self.timeout
     }
 
+    /// How long a host may be silent before its ranks are lost.
+    pub fn silence(&self) -> Duration {
+        self.silence
+    }
+
     /// Every rank, in order.
     pub fn peers(&self) -> &[Peer] {
-        &self.peers
+        &self.directory.peers
     }
 
     /// A rank's name in messages, such as "rank 2 (host node7, pid 4711)".
     pub fn describe(&self, rank: Rank) -> String {
-        peer::describe(&self.peers, rank)
+        self.directory.describe(rank)
     }
 
-    /// The address at which other ranks reach this one.
+    /// The address at which other ranks most likely reach this one.
     pub fn local_address(&self) -> IpAddr {
-        self.peers[self.rank.index()].address.ip()
+        self.peers()[self.rank().index()].addresses.first().map_or(Ipv4Addr::LOCALHOST.into(), SocketAddr::ip)
+    }
+
+    /// Whether other hosts may need any of this one's addresses.
+    pub fn offers_all_addresses(&self) -> bool {
+        self.scope == Scope::Everywhere && self.peers().iter().any(|peer| peer.host != 0)
+    }
+
+    /// The ports on which this rank may listen.
+    pub fn ports(&self) -> &Ports {
+        &self.ports
+    }
+
+    /// A fresh id, whose root listens where this rank does.
+    pub fn new_id(&self) -> Result<UniqueId> {
+        UniqueId::open(&self.scope, &self.ports, Some(self.local_address()), false)
     }
 
     /// A key that all ranks of this communicator have, and no other.
     pub fn secret(&self) -> [u8; 32] {
-        self.credentials.secret
+        self.secret
+    }
+
+    /// What this rank's goodbye will say. At first that is [`Fate::Withdrew`].
+    pub fn fate(&self) -> Fate {
+        *lock(&self.fate)
+    }
+
+    pub fn set_fate(&self, fate: Fate) {
+        *lock(&self.fate) = fate;
+    }
+
+    /// The ranks that have joined a running job in making this communicator.
+    pub fn newcomers(&self) -> Vec<Rank> {
+        let has_grown = self.peers().iter().any(|peer| peer.is_veteran);
+        (0..)
+            .map(Rank)
+            .zip(self.peers())
+            .filter(|(_, peer)| has_grown && !peer.is_veteran)
+            .map(|(rank, _)| rank)
+            .collect()
+    }
+
+    /// Has the host of `rank` probed, although this rank may have no link to it.
+    pub fn doubt(&self, rank: Rank) {
+        self.submit(Command::Doubt(rank));
     }
 
     /// Gives every rank every rank's value. All must name the same `stage`. Once a gather has failed, all later
@@ -232,7 +385,7 @@ impl Bootstrap {
             .map_err(|cause| Error::invalid(format!("encoding the value for {stage:?}: {cause}")))?;
         check_size("a gathered value", bytes.len() + stage.len())?;
         let (reply, answer) = mpsc::channel();
-        let deadline = probe.is_none().then(|| after(self.timeout));
+        let deadline = probe.is_none().then(|| Moment::after(self.timeout));
         self.submit(Command::Gather(Contribution { stage: stage.into(), bytes }, deadline, reply));
         // This loop needs no deadline: the bootstrap thread keeps one, and drops the sender if it ends.
         let values = loop {
@@ -267,17 +420,13 @@ impl Bootstrap {
     }
 
     fn submit(&self, command: Command) {
-        if !self.is_forked() && self.commands.send(command).is_ok() {
-            self.shared.wake();
+        if !self.is_forked() {
+            self.node.mailbox.send(node::Command::For(self.token, command));
         }
     }
 
     pub fn is_forked(&self) -> bool {
-        self.pid != std::process::id()
-    }
-
-    fn is_service_thread(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| thread.thread().id() == std::thread::current().id())
+        self.node.is_forked()
     }
 
     /// Refuses callers that would wait for a thread which cannot answer them.
@@ -285,7 +434,7 @@ impl Bootstrap {
         if self.is_forked() {
             return Err(Error::invalid("a communicator cannot be used in a forked child"));
         }
-        if self.is_service_thread() {
+        if self.node.is_own_thread() {
             return Err(Error::invalid("the bootstrap thread cannot wait for other ranks"));
         }
         Ok(())
@@ -295,25 +444,12 @@ impl Bootstrap {
 impl Drop for Bootstrap {
     fn drop(&mut self) {
         if self.is_forked() {
-            // The thread exists only in the parent, and may have held the channel's lock at the fork.
-            std::mem::forget((self.thread.take(), self.commands.clone()));
             return;
         }
-        self.submit(Command::Leave);
-        if !self.is_service_thread()
-            && let Some(thread) = self.thread.take()
-        {
-            let _ = thread.join();
+        let (done, gone) = mpsc::channel();
+        self.submit(Command::Leave(self.fate(), done));
+        if !self.node.is_own_thread() {
+            let _ = gone.recv();
         }
     }
-}
-
-/// The time `duration` from now. A duration too long to represent becomes a century.
-pub(crate) fn after(duration: Duration) -> Instant {
-    Instant::now() + duration.min(Duration::from_secs(100 * 365 * 86_400))
-}
-
-/// Whether this process has run out of descriptors or memory.
-fn is_exhaustion(cause: &std::io::Error) -> bool {
-    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
 }

@@ -47,14 +47,15 @@ mod tests {
     use proptest::test_runner::RngSeed;
     use weftline_hal_core::{Error, Rank};
 
-    use super::super::message::Event;
+    use super::super::message::{Event, Summons, Verdict};
     use super::super::peer::Peer;
     use super::*;
 
     fn sound_inputs() -> Vec<Vec<u8>> {
-        let id = UniqueId::encode(([127, 0, 0, 1], 9).into(), [7; 32], false);
+        let id = UniqueId::encode(vec![([127, 0, 0, 1], 9).into()], [7; 32], false);
         let messages = [
-            Message::Roster(vec![Peer::this(([127, 0, 0, 1], 1).into(), 2); 2]),
+            Message::Verdict(Verdict::Met(vec![Peer::this(Rank(2)); 2])),
+            Message::Verdict(Verdict::Summoned(Summons { id, rank: Rank(1), size: 2 })),
             Message::Event(Event::Failed { from: Rank(1), error: Error::invalid("no").with_hint("yes") }),
             Message::Gathered { round: 300, values: vec![vec![1, 2], Vec::new()] },
         ];

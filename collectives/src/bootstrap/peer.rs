@@ -1,41 +1,61 @@
-//! Who and where each rank is.
+//! Who and where each rank is, and what has become of it.
 
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::Rank;
-use weftline_hal_support::auth;
+use weftline_hal_support::{auth, sockets};
 
-/// One rank's process.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Tells one thing of a kind from all others on any host.
+pub(crate) type Name = [u8; 16];
+
+/// One rank and its process.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Peer {
     /// The host's number, counted from 0 in rank order. Two ranks have the same number if they share a kernel boot
     /// and a network namespace, so that abstract Unix sockets join them.
     pub host: u32,
     pub host_name: String,
     pub pid: u32,
-    /// Where the rank listens for TCP.
-    pub(super) address: SocketAddr,
-    /// Where the rank listens for ranks of its own host.
-    pub(super) unix_name: u128,
+    /// Identifies the kernel boot, which all containers of a machine share.
+    pub machine: Name,
+    /// The number with which the rank was started, before any split, shrink or growth.
+    pub original_rank: Rank,
+    /// Whether the rank comes from an earlier communicator.
+    pub is_veteran: bool,
+    /// Identifies the process's [node](super::node), and names its Unix socket.
+    pub node: Name,
+    /// What a caller must know to be let in by the node.
+    pub(super) key: [u8; 16],
+    /// Tells the rank from the node's others.
+    pub(super) token: u64,
+    /// Where the node may be reached over TCP, best first.
+    pub(super) addresses: Vec<SocketAddr>,
     /// Identifies the kernel boot and the network namespace, from which the root works out `host`.
-    pub(super) network: [u8; 16],
+    pub(super) network: Name,
     /// Identifies the pid namespace. Ranks with the same one can watch each other's processes.
-    pub(super) pid_space: Option<[u8; 16]>,
+    pub(super) pid_space: Option<Name>,
 }
 
 impl Peer {
-    /// The calling process. The bootstrap root fills in `host`.
-    pub(super) fn this(address: SocketAddr, unix_name: u128) -> Self {
+    /// The calling process, with no way to reach it yet. The bootstrap root fills in `host`.
+    pub(super) fn this(original_rank: Rank) -> Self {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        // Without /proc, the host's name is the best evidence left.
+        let boot =
+            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name.clone());
+        let namespace = |kind| sockets::namespace(kind).map(|file| digest(&format!("{boot} {file:?}")));
         Self {
             host: 0,
             pid: std::process::id(),
-            address,
-            unix_name,
-            // Without /proc, the host's name is the best evidence left.
-            network: namespace("net").unwrap_or_else(|| digest(&host_name)),
+            machine: digest(&boot),
+            original_rank,
+            is_veteran: false,
+            node: Name::default(),
+            key: [0; 16],
+            token: 0,
+            addresses: Vec::new(),
+            network: namespace("net").unwrap_or_else(|| digest(&boot)),
             pid_space: namespace("pid"),
             host_name,
         }
@@ -46,14 +66,36 @@ impl Peer {
     }
 }
 
-/// Identifies one of this thread's namespaces among those of all hosts.
-fn namespace(kind: &str) -> Option<[u8; 16]> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let file = std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).ok()?;
-    Some(digest(&format!("{boot} {} {}", file.dev(), file.ino())))
+/// How a rank has gone from a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Fate {
+    /// It has dropped the communicator.
+    Left,
+    /// It has dropped a communicator whose set-up it did not finish, and may go on with an earlier one.
+    Withdrew,
+    /// It has dropped the communicator after a shrink, and goes on without the ranks that were left out.
+    MovedOn,
+    /// Its process has ended, by `exit` or in a way that nobody saw.
+    Exited,
+    /// Its process has ended without `exit`, as by a signal.
+    Killed,
+    /// Its host has been out of contact for too long. It may well be alive.
+    Silent,
 }
 
-fn digest(text: &str) -> [u8; 16] {
+impl Fate {
+    /// Whether the rank said goodbye.
+    pub fn is_clean(self) -> bool {
+        matches!(self, Self::Left | Self::Withdrew | Self::MovedOn)
+    }
+
+    /// Whether the rank is sure to be part of no job that comes from this communicator.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Left | Self::Exited | Self::Killed)
+    }
+}
+
+fn digest(text: &str) -> Name {
     let digest = auth::derive(b"host", text.as_bytes());
     std::array::from_fn(|i| digest[i])
 }

@@ -9,6 +9,7 @@ use weftline_hal_core::{Address, Bytes, Collective, Count, Operator};
 use super::Caller;
 use super::arguments::Sides;
 use super::buffers::Side;
+use super::operation::Deadline;
 use crate::planner::{self, CallShape};
 
 /// The longest call that is fused. A longer one spends little of its time on the handshake, and may have a zero-copy plan.
@@ -24,6 +25,7 @@ pub(super) struct Checked {
     pub sides: Sides,
     /// About the bytes that it moves.
     pub weight: u128,
+    pub deadline: Deadline,
 }
 
 impl Checked {

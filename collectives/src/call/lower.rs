@@ -15,7 +15,7 @@ use super::arguments::overlap;
 use super::buffers::{Buffers, Side};
 use super::fuse::{self, Checked};
 use super::offer::{offer_buffers, offer_symmetric_buffers};
-use super::operation::{Division, Kind, Operation, Reduction};
+use super::operation::{Deadline, Division, Kind, Operation, Reduction};
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
 use crate::geometry::Geometry;
@@ -135,6 +135,7 @@ impl LaunchBuilder {
         let Operation {
             kind: Kind::Collective { collective, reduction, root, division: Division::Even },
             ref buffers,
+            deadline,
         } = *operation
         else {
             return false;
@@ -149,6 +150,7 @@ impl LaunchBuilder {
         };
         (call.input, call.output, call.scalar) = (sides.input.address, sides.output.address, scalar);
         call.result = sides.result(collective);
+        deadline.apply(call);
         self.trace(caller.rank);
         true
     }
@@ -198,21 +200,21 @@ impl LaunchBuilder {
             position.weight += weight(operation, caller);
         }
 
-        for operation @ Operation { kind, buffers } in operations {
+        for operation @ &Operation { ref kind, ref buffers, deadline } in operations {
             let (outcome, name) = match *kind {
                 Kind::Collective { collective, reduction, root, division } => {
-                    let call = (collective, reduction, root, division);
+                    let call = (collective, reduction, root, division, deadline);
                     (
                         self.collective(caller, call, buffers, weight(operation, caller), &mut position),
                         collective.name(),
                     )
                 }
-                Kind::Pair { peer, direction, patient } => {
+                Kind::Pair { peer, direction } => {
                     let name = if direction == Direction::Send { "send" } else { "receive" };
-                    (self.pair(caller, peer, direction, patient, buffers), name)
+                    (self.pair(caller, peer, direction, deadline, buffers), name)
                 }
                 Kind::OneSided { window, peer, action } => {
-                    (self.one_sided(caller, window, peer, action, buffers), action.into())
+                    (self.one_sided(caller, window, peer, action, deadline, buffers), action.into())
                 }
             };
             outcome.map_err(|error| error.during(name))?;
@@ -229,7 +231,13 @@ impl LaunchBuilder {
     fn collective(
         &mut self,
         caller: &Caller<'_>,
-        (collective, reduction, root, division): (Collective, Reduction, Rank, Division<'_>),
+        (collective, reduction, root, division, deadline): (
+            Collective,
+            Reduction,
+            Rank,
+            Division<'_>,
+            Deadline,
+        ),
         buffers: &Buffers<'_>,
         weight: u128,
         position: &mut GroupPosition,
@@ -253,7 +261,7 @@ impl LaunchBuilder {
             calls: 1,
             width: 1,
         };
-        let (call, channels) = (Checked { shape, sides, weight }, caller.geometry.channels);
+        let (call, channels) = (Checked { shape, sides, weight, deadline }, caller.geometry.channels);
 
         // Calls that have a channel each run side by side, handshakes and all.
         let fuses = position.of > channels.into() && caller.size > 1 && call.may_fuse();
@@ -278,7 +286,7 @@ impl LaunchBuilder {
     fn alone(
         &mut self,
         caller: &Caller<'_>,
-        Checked { shape, sides, weight }: &Checked,
+        Checked { shape, sides, weight, deadline }: &Checked,
         (scalar, division, spans): (Scalar, Division<'_>, Vec<Span>),
         position: &mut GroupPosition,
     ) -> Result<bool> {
@@ -290,6 +298,7 @@ impl LaunchBuilder {
         let mut work = position.next_work(caller, &shape, schedule, counts.iter().copied());
         (work.call.input, work.call.output) = (sides.input.address, sides.output.address);
         (work.call.scalar, work.call.result) = (scalar, sides.result(shape.collective));
+        deadline.apply(&mut work.call);
 
         let local_ranks = || caller.topology.domain_of(caller.rank).ranks();
         if matches!(division, Division::Pairs { .. }) {
@@ -344,6 +353,7 @@ impl LaunchBuilder {
         let mut work =
             position.next_work(caller, &shape, schedule, calls.iter().map(|call| call.shape.count.0));
         fuse::join_buffers(&mut work.call, caller, calls, schedule.part_count, self.work_list.spare_spans());
+        calls.iter().map(|call| call.deadline).min().inspect(|deadline| deadline.apply(&mut work.call));
         self.work_list.push(Track::Collectives, work);
         Ok(())
     }
@@ -404,7 +414,7 @@ impl GroupPosition {
 
 /// The weight of a collective: about the bytes that it moves, from facts that every rank knows. It is at least 1.
 #[inline]
-fn weight(Operation { kind, buffers }: &Operation<'_>, caller: &Caller<'_>) -> u128 {
+fn weight(Operation { kind, buffers, .. }: &Operation<'_>, caller: &Caller<'_>) -> u128 {
     let (input, output) = (buffers.input.count.0 as u128, buffers.output.count.0 as u128);
     // The root of a gather or a scatter in place has only the whole, and the others only a part.
     let whole = |root: Rank, whole: u128, part: u128| {

@@ -9,7 +9,7 @@ use weftline_hal_core::{Address, Collective, Count, DataType, Error, LocalRank, 
 use super::Caller;
 use super::buffers::{Buffers, Side};
 use super::lower::{LaunchBuilder, check_apart, copy_work, plain_signature, plain_work};
-use super::operation::OneSided;
+use super::operation::{Deadline, OneSided};
 use super::work_list::Track;
 use crate::geometry::{Geometry, ONE_SIDED_TAG};
 use crate::memory::{Counter, WindowState};
@@ -21,6 +21,7 @@ impl LaunchBuilder {
         window: &Arc<WindowState>,
         peer: Rank,
         action: OneSided,
+        deadline: Deadline,
         buffers: &Buffers<'_>,
     ) -> Result<()> {
         caller.check_rank("peer", peer)?;
@@ -72,6 +73,7 @@ impl LaunchBuilder {
             }
         };
         work.keep[0] = Some(window.clone());
+        deadline.apply(&mut work.call);
         self.work_list.push(Track::Local, work);
         Ok(())
     }

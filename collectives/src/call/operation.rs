@@ -1,12 +1,14 @@
 //! Operations as data. Every call, alone or in a group, is one of these.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use weftline_hal_core::exec::Scalar;
+use weftline_hal_core::exec::{Call, Scalar};
 use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Address, Collective, DataType, Element, Operator, Rank};
 
 use super::Buffers;
+use crate::bootstrap::FOR_EVER;
 use crate::memory::{Region, Window, WindowState};
 
 /// How the ranks' elements combine: an [`Operator`], with a factor if it needs one.
@@ -61,7 +63,7 @@ pub(super) enum Division<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Kind<'a> {
     Collective { collective: Collective, reduction: Reduction, root: Rank, division: Division<'a> },
-    Pair { peer: Rank, direction: Direction, patient: bool },
+    Pair { peer: Rank, direction: Direction },
     OneSided { window: &'a Arc<WindowState>, peer: Rank, action: OneSided },
 }
 
@@ -73,6 +75,24 @@ pub(super) enum OneSided {
     Wait,
 }
 
+/// How long an operation's waits may last. Calls that share a plan get the least of theirs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Deadline {
+    /// In nanoseconds.
+    Own(u64),
+    /// The communicator's timeout.
+    Usual,
+    Never,
+}
+
+impl Deadline {
+    #[inline]
+    pub fn apply(self, call: &mut Call) {
+        call.patient = self == Self::Never;
+        call.timeout = if let Self::Own(limit) = self { Some(Duration::from_nanos(limit)) } else { None };
+    }
+}
+
 /// One rank's side of a call, with its buffers.
 ///
 /// Give it to [`Communicator::run`](crate::Communicator::run), to
@@ -82,9 +102,24 @@ pub(super) enum OneSided {
 pub struct Operation<'a> {
     pub(super) kind: Kind<'a>,
     pub(super) buffers: Buffers<'a>,
+    pub(super) deadline: Deadline,
 }
 
 impl<'a> Operation<'a> {
+    fn new(kind: Kind<'a>, buffers: Buffers<'a>) -> Self {
+        Self { kind, buffers, deadline: Deadline::Usual }
+    }
+
+    /// Gives the operation a timeout of its own, in place of the communicator's. With `None` it waits for as long as
+    /// its peers live, as the ranks of an idle server do for their next request.
+    ///
+    /// The timeout bounds each wait for a peer, and reaching it fails the communicator. Ranks need not give the same.
+    /// A group's short collectives may share their waits, and then have the shortest of their own timeouts.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        let own = |limit: Duration| Deadline::Own(limit.min(FOR_EVER).as_nanos().max(1) as u64);
+        Self { deadline: timeout.into().map_or(Deadline::Never, own), ..self }
+    }
+
     fn collective(
         collective: Collective,
         buffers: Buffers<'a>,
@@ -92,7 +127,7 @@ impl<'a> Operation<'a> {
         root: Rank,
         division: Division<'a>,
     ) -> Self {
-        Self { kind: Kind::Collective { collective, reduction, root, division }, buffers }
+        Self::new(Kind::Collective { collective, reduction, root, division }, buffers)
     }
 
     fn moving(collective: Collective, buffers: Buffers<'a>, root: Rank, division: Division<'a>) -> Self {
@@ -195,20 +230,17 @@ impl<'a> Operation<'a> {
     /// A send may wait for its receive, so ranks that both send and receive do so in a group. A send
     /// to oneself must be in the same group as its receive.
     pub fn send(buffers: Buffers<'a>, peer: impl Into<Rank>) -> Self {
-        Self { kind: Kind::Pair { peer: peer.into(), direction: Direction::Send, patient: false }, buffers }
+        Self::new(Kind::Pair { peer: peer.into(), direction: Direction::Send }, buffers)
     }
 
     /// Receives the next send from `peer` into the output.
     pub fn receive(buffers: Buffers<'a>, peer: impl Into<Rank>) -> Self {
-        Self {
-            kind: Kind::Pair { peer: peer.into(), direction: Direction::Receive, patient: false },
-            buffers,
-        }
+        Self::new(Kind::Pair { peer: peer.into(), direction: Direction::Receive }, buffers)
     }
 
-    /// [`Self::receive`] with no deadline: it waits for as long as the peer lives.
+    /// [`Self::receive`] with no [timeout](Self::timeout): it waits for as long as the peer lives.
     pub fn receive_patiently(buffers: Buffers<'a>, peer: impl Into<Rank>) -> Self {
-        Self { kind: Kind::Pair { peer: peer.into(), direction: Direction::Receive, patient: true }, buffers }
+        Self::receive(buffers, peer).timeout(None)
     }
 
     /// Writes `data` into the window of `peer`, from `offset` on. The peer makes no matching call.
@@ -222,18 +254,18 @@ impl<'a> Operation<'a> {
     ) -> Self {
         let kind =
             Kind::OneSided { window: &window.state, peer: peer.into(), action: OneSided::Put { offset } };
-        Self { kind, buffers: Buffers::input(data) }
+        Self::new(kind, Buffers::input(data))
     }
 
     /// Signals `peer` through the window, after this rank's earlier puts to it.
     pub fn signal<T>(window: &'a Window<T>, peer: impl Into<Rank>) -> Self {
         let kind = Kind::OneSided { window: &window.state, peer: peer.into(), action: OneSided::Signal };
-        Self { kind, buffers: Buffers::NONE }
+        Self::new(kind, Buffers::NONE)
     }
 
     /// Waits for the next signal from `peer` through the window. Signals are counted, so none is missed.
     pub fn wait<T>(window: &'a Window<T>, peer: impl Into<Rank>) -> Self {
         let kind = Kind::OneSided { window: &window.state, peer: peer.into(), action: OneSided::Wait };
-        Self { kind, buffers: Buffers::NONE }
+        Self::new(kind, Buffers::NONE)
     }
 }

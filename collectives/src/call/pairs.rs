@@ -7,6 +7,7 @@ use weftline_hal_core::{Collective, Count, Error, Rank, Result};
 use super::Caller;
 use super::buffers::Buffers;
 use super::lower::{LaunchBuilder, copy_work, plain_signature, plain_work};
+use super::operation::Deadline;
 use super::work_list::Track;
 use crate::geometry::{Geometry, PAIR_TAG};
 use crate::sync::lock;
@@ -17,7 +18,7 @@ impl LaunchBuilder {
         caller: &Caller<'_>,
         peer: Rank,
         direction: Direction,
-        patient: bool,
+        deadline: Deadline,
         buffers: &Buffers<'_>,
     ) -> Result<()> {
         caller.check_rank("peer", peer)?;
@@ -37,7 +38,8 @@ impl LaunchBuilder {
         };
         let signature = plain_signature(Collective::SendRecv, data_type, side.count, schedule);
         let mut work = plain_work(schedule, channels, signature, side.address, side.address);
-        (work.call.patient, work.call.result) = (patient, if sending { Count(0) } else { side.count });
+        work.call.result = if sending { Count(0) } else { side.count };
+        deadline.apply(&mut work.call);
         if schedule.is_pooled {
             work.call.peers =
                 PeerArguments::Pool([geometry.pool_at(), geometry.pool].map(|size| size.0 as u64));

@@ -9,7 +9,7 @@ use crate::recorder::Summary;
 impl Operation<'_> {
     /// The operation in a few words, for the flight recorder.
     pub(crate) fn summary(&self) -> Summary {
-        let Operation { kind, buffers } = self;
+        let Operation { kind, buffers, .. } = self;
         let data = Some((buffers.input.count.max(buffers.output.count), buffers.data_type));
         let with = |name, data, part, peer| Summary { name, data, operator: None, other: Some((part, peer)) };
         match *kind {

@@ -110,7 +110,8 @@ impl<'a> Group<'a> {
         // A failure may have come just after the work had ended, leaving results in the outputs. Issuing the calls
         // again sets all of the outputs' bits, as failed calls must.
         if ended.is_err() {
-            entries.retain(|entry| is_awaited(entry.communicator) && entry.communicator.status().is_err());
+            entries
+                .retain(|entry| is_awaited(entry.communicator) && entry.communicator.work_status().is_err());
             let _ = attempt(&entries);
         }
         queued.and(ended)
@@ -178,7 +179,7 @@ unsafe fn prepare<'a>(entries: &[Entry<'a>]) -> Result<Vec<Share<'a>>> {
         // The group may never be launched or recorded, and the flight recorder would count a later repeat against
         // its last entry.
         builder.forbid_repeat();
-        Ok(Share { communicator, builder, streams, workers: 0, status: communicator.status() })
+        Ok(Share { communicator, builder, streams, workers: 0, status: communicator.work_status() })
     };
     communicators.into_iter().map(share).collect()
 }

@@ -40,7 +40,7 @@ impl Communicator {
     unsafe fn run_on(&self, operation: &Operation<'_>, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise, and the buffers stay borrowed until the work has ended.
         unsafe {
-            let wait = || if self.is_blocking { self.status() } else { self.synchronize(stream) };
+            let wait = || if self.is_blocking { self.work_status() } else { self.synchronize(stream) };
             // An error may come after the launch has been queued, so the wait is needed in either case.
             let (queued, ended) = (self.issue(operation, stream), wait());
             // The failure may have come just after the work had ended, leaving a result in the output. Issuing the
@@ -68,7 +68,7 @@ impl Communicator {
         if !is_repeat {
             builder.lower(&caller, std::iter::once(operation)).map_err(|error| self.refusal(error))?;
         }
-        let (status, recorder) = (self.status(), &self.health.recorder);
+        let (status, recorder) = (self.work_status(), &self.health.recorder);
         match (&status, is_repeat) {
             (Ok(()), true) => recorder.repeat(),
             (Ok(()), false) => recorder.begin(std::iter::once(operation.summary())),

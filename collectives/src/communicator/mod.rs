@@ -4,11 +4,11 @@ mod group;
 mod issue;
 mod memory;
 mod shortcuts;
-mod task_thread;
 mod tuning;
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::Duration;
 
 use weftline_hal_core::exec::{Batch, OwnedStream, Session, Work};
@@ -19,14 +19,14 @@ use weftline_hal_core::{
 };
 
 pub use self::group::Group;
-use self::task_thread::TaskThread;
-use crate::bootstrap::UniqueId;
+use crate::bootstrap::{Descent, FOR_EVER, Lobby, Rendezvous};
 use crate::call::{Caller, LaunchBuilder};
 use crate::config::{Config, Membership};
 use crate::diagnosis;
 use crate::explain::{self, Explanation, Question};
 use crate::geometry::Geometry;
 use crate::health::Health;
+use crate::job_status::{self, JobStatus};
 use crate::memory::{MemoryManager, Windows};
 use crate::planner::CallShape;
 use crate::proxy::Forecast;
@@ -34,6 +34,7 @@ use crate::recorder::Report;
 use crate::setup::{self, Obstacles, Ready};
 use crate::survivors::Survivors;
 use crate::sync::lock;
+use crate::task_thread::TaskThread;
 use crate::topology_facts::tuning::JobShape;
 
 /// One rank of a set that makes collective calls together.
@@ -59,17 +60,35 @@ pub struct Communicator {
     builder: Mutex<LaunchBuilder>,
     own_stream: OnceLock<Box<dyn OwnedStream>>,
     forecast: Option<Forecast>,
-    parent_ranks: Option<Vec<Rank>>,
+    pub(crate) parent_ranks: Option<Vec<Rank>>,
+    /// Where newcomers wait, if the job met at a root address.
+    pub(crate) lobby: Option<Arc<Lobby>>,
+    /// Whether this rank has told the others to attend that address.
+    pub(crate) has_opened_lobby: AtomicBool,
     obstacles: Obstacles,
     multicast: Capability,
     shape: JobShape,
-    membership: Membership,
-    config: Config,
+    pub(crate) membership: Membership,
+    pub(crate) config: Config,
 }
 
 impl Communicator {
     /// Joins a job, and returns once every rank is ready. An error on one rank is an error on all.
+    ///
+    /// At a root address, a job that is already running may [take the rank in](Self::grow) instead. The rank and the
+    /// size can then differ from those of `membership`.
     pub fn connect(membership: Membership, config: Config) -> Result<Self> {
+        let has_address = matches!(membership.rendezvous, Rendezvous::Root { .. });
+        let lobby = has_address.then(|| Arc::new(Lobby::new(setup::join_options(&membership))));
+        Self::establish(membership, config, None, lobby)
+    }
+
+    pub(crate) fn establish(
+        membership: Membership,
+        config: Config,
+        descent: Option<Descent<'_>>,
+        lobby: Option<Arc<Lobby>>,
+    ) -> Result<Self> {
         let Ready {
             health,
             memory,
@@ -82,10 +101,22 @@ impl Communicator {
             obstacles,
             multicast,
             shape,
-        } = setup::connect(&membership, &config)?;
+        } = setup::connect(
+            &membership,
+            &config,
+            descent,
+            lobby.as_ref().map_or_else(Weak::new, Arc::downgrade),
+        )?;
+        let rank = health.bootstrap.rank();
+        if let Some(lobby) = &lobby {
+            lobby.set_role(rank == Rank(0));
+            if !health.bootstrap.newcomers().is_empty() {
+                lobby.open();
+            }
+        }
         *lock(&health.session) = Some(session.clone());
         tracing::debug!(
-            rank = membership.rank.0,
+            rank = rank.0,
             size = topology.size(),
             domains = topology.domains().len(),
             network = topology.conditions().provider,
@@ -97,15 +128,17 @@ impl Communicator {
             health,
             survivors,
             memory,
-            rank: membership.rank,
+            rank,
             topology,
             geometry,
-            task_thread: TaskThread::default(),
+            task_thread: TaskThread::new("weftline-work", FOR_EVER),
             session: ManuallyDrop::new(session),
             builder: Mutex::new(LaunchBuilder::new(planner)),
             own_stream: OnceLock::new(),
             forecast,
             parent_ranks: None,
+            lobby,
+            has_opened_lobby: false.into(),
             obstacles,
             multicast,
             shape,
@@ -186,14 +219,23 @@ impl Communicator {
         explain::answer(&selector, question)
     }
 
-    /// The communicator's failure, if it has had one. This waits for no call. Before it first returns a failure, it
-    /// makes sure that no more puts land in this rank's windows.
+    /// The communicator's failure, if it has had one. A rank that was killed or is on a lost host is a failure, even
+    /// if no call has needed it. This waits for no call. Before it first returns a failure, it makes sure that no more
+    /// puts land in this rank's windows.
     #[inline]
     pub fn status(&self) -> Result<()> {
+        self.health.count_the_killed();
+        self.work_status()
+    }
+
+    /// Like [`Self::status`], but a rank that was killed is no failure until a call needs it. This suits programs
+    /// whose ranks may end with `_exit` as soon as their own last call has.
+    #[inline]
+    pub fn work_status(&self) -> Result<()> {
         self.health.check().inspect_err(|_| self.memory.windows.close_all())
     }
 
-    /// [`Self::status`] for a holder that must not keep the rank in the job. It also works after the rank has left.
+    /// [`Self::work_status`] for a holder that must not keep the rank in the job. It also works after the rank has left.
     pub(crate) fn detached_status(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
         let (windows, failure) = (Arc::downgrade(&self.memory.windows), self.health.failure_cell());
         move || match windows.upgrade() {
@@ -204,7 +246,7 @@ impl Communicator {
 
     /// The error for a call with bad arguments. A failed communicator reports its failure instead.
     fn refusal(&self, error: Error) -> Error {
-        self.status().err().unwrap_or(error.on_rank(self.rank))
+        self.work_status().err().unwrap_or(error.on_rank(self.rank))
     }
 
     #[inline]
@@ -217,10 +259,10 @@ impl Communicator {
     /// Passes on the outcome of a call that launches nothing. An error may be how the program learns of a failure,
     /// so the windows are closed first, as in [`Self::status`].
     pub(crate) fn showing<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|_| _ = self.status())
+        outcome.inspect_err(|_| _ = self.work_status())
     }
 
-    /// Waits for all that is queued on `stream`, and returns [`Self::status`].
+    /// Waits for all that is queued on `stream`, and returns [`Self::work_status`].
     ///
     /// # Safety
     /// `stream` must be a live stream of this rank's device.
@@ -231,7 +273,7 @@ impl Communicator {
             self.health.fail(error);
             self.health.leave();
         }
-        self.status()
+        self.work_status()
     }
 
     /// Fails the communicator on every rank, and ends its running and queued work. Any thread may call this, any
@@ -273,7 +315,7 @@ impl Communicator {
 
     /// The communicator's failure, if it has had one, and its last calls. Any thread may ask, at any time.
     pub fn report(&self) -> Report {
-        self.health.report(self.status().err())
+        self.health.report(self.work_status().err())
     }
 
     /// For a communicator that came from [`Self::split`] or [`Self::shrink`], the number that each of its
@@ -282,14 +324,11 @@ impl Communicator {
         self.parent_ranks.as_deref()
     }
 
-    /// Connects, with the same settings, as `rank` of a communicator whose ranks are `parent_ranks` in this one.
-    pub(crate) fn descendant(&self, id: UniqueId, rank: Rank, parent_ranks: Vec<Rank>) -> Result<Self> {
-        let Membership { timeout, interface, .. } = self.membership.clone();
-        let membership =
-            Membership { timeout, interface, ..Membership::with_id(id, rank, parent_ranks.len()) };
-        let mut descendant = Self::connect(membership, self.config.clone())?;
-        descendant.parent_ranks = Some(parent_ranks);
-        Ok(descendant)
+    /// Every rank's state and counters. Any thread may ask at any time, also while calls hang, and no other rank has
+    /// to. Each rank has a second to answer.
+    pub fn job_status(&self) -> Result<JobStatus> {
+        self.health.bootstrap.check_caller()?;
+        Ok(job_status::survey(self.health.bootstrap.directory(), &mut Default::default()))
     }
 
     /// `work` as a batch that is about to be launched, which the network proxy is told.

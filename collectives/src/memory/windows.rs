@@ -9,11 +9,12 @@
 use std::mem::offset_of;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::exec::gate::Gate;
 use weftline_hal_core::memory::Memory;
 use weftline_hal_core::{Address, Bytes, Device, Error, ErrorKind, Rank, Result};
+use weftline_hal_support::clock::Moment;
 use weftline_hal_support::wait::outlasts;
 
 use super::{Registered, WindowState};
@@ -96,10 +97,10 @@ impl Windows {
 /// Returns once no put of `writer` can reach `states`.
 fn shut_out(health: &Health, memory: &dyn Memory, states: &[Arc<WindowState>], writer: Rank) -> Result<()> {
     let (bootstrap, me) = (&health.bootstrap, health.bootstrap.rank());
-    let (directory, start) = (bootstrap.directory(), Instant::now());
+    let (directory, start) = (bootstrap.directory(), Moment::now());
     let query = Query::CloseGates(states.iter().map(|state| state.number).collect());
     while start.elapsed() < bootstrap.timeout() {
-        match query.ask::<bool>(&directory, writer, PATIENCE) {
+        match query.ask::<bool>(directory, writer, PATIENCE) {
             Ok(true) => return Ok(()),
             Ok(false) => {}
             Err(error) if error.kind() == ErrorKind::PeerLost => {
@@ -108,7 +109,7 @@ fn shut_out(health: &Health, memory: &dyn Memory, states: &[Arc<WindowState>], w
                 let is_over = || {
                     health
                         .departure(writer)
-                        .is_some_and(|end| end.clean || end.noticed.elapsed() > KILLED_GPU_RUN_ON)
+                        .is_some_and(|end| end.fate.is_clean() || end.noticed.elapsed() > KILLED_GPU_RUN_ON)
                 };
                 outlasts(KILLED_GPU_RUN_ON, || !memory.is_host_memory() && !is_over());
                 return Ok(());

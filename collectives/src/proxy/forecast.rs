@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::Thread;
 
 use weftline_hal_core::Count;
 use weftline_hal_core::exec::Work;
@@ -22,7 +21,8 @@ pub(super) struct Announced {
 #[derive(Clone)]
 pub(crate) struct Forecast {
     pub(super) announced: Arc<Announced>,
-    pub(super) thread: Thread,
+    /// Wakes the thread, or starts one.
+    pub(super) wake: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl Forecast {
@@ -33,7 +33,7 @@ impl Forecast {
         if let Some(messages) = list.iter().filter(needs_proxy).map(messages_of).reduce(u64::wrapping_add) {
             self.announced.messages.fetch_add(messages, Ordering::Relaxed);
             self.announced.launches.fetch_add(1, Ordering::Relaxed);
-            self.thread.unpark();
+            (self.wake)();
         }
     }
 }
@@ -111,7 +111,7 @@ mod tests {
             let mut work = Work::new(call, route, Geometry::bare_channels(1, 0));
             work.pieces = pieces;
 
-            let forecast = Forecast { announced: Arc::default(), thread: std::thread::current() };
+            let forecast = Forecast { announced: Arc::default(), wake: Arc::new(|| ()) };
             forecast.announce(&[work.clone(), work.clone()]);
             prop_assert_eq!(forecast.announced.messages.load(Ordering::Relaxed), 2 * posted_by(&work));
         }

@@ -1,43 +1,37 @@
 //! The network proxy. It hands the messages that workers post in their queues to a provider, and flags them when
 //! they are done. One proxy serves every backend and provider.
 //!
-//! A backend that runs on the calling thread polls the proxy itself. A background thread polls for the other
-//! backends, and answers peers while the caller is in no call.
+//! A backend that runs on the calling thread polls the proxy itself. For other backends a [thread](server) polls while
+//! the communicator is in use. The process's [night watch](night_watch) answers peers the rest of the time.
 
 mod call_log;
 mod forecast;
+mod idle;
+mod night_watch;
 mod one_sided;
 mod pace;
+mod server;
 mod sources;
 mod traffic;
 
-use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use weftline_hal_core::exec::{Network, Pump};
 use weftline_hal_core::memory::{Mapping, Staging};
 use weftline_hal_core::net::Endpoint;
-use weftline_hal_core::{Bytes, Device, Error, Result};
+use weftline_hal_core::{Bytes, Device, Result};
 
 pub(crate) use self::call_log::CallLog;
-use self::forecast::Announced;
 pub(crate) use self::forecast::Forecast;
+use self::night_watch::Watched;
 pub(crate) use self::one_sided::{Target, Targets};
-use self::pace::Pace;
+use self::server::Server;
 pub(crate) use self::sources::{Source, Sources};
 use self::traffic::Traffic;
 use crate::geometry::Geometry;
 use crate::health::Health;
-use crate::numa;
 use crate::sync::lock;
-
-/// The time between the thread's polls for a blocking backend that is in no call, while peers can write to windows.
-const WINDOW_NAP: Duration = Duration::from_millis(1);
-/// The time between polls for a blocking backend that is in no call, while there is no window.
-const IDLE_NAP: Duration = Duration::from_millis(20);
 
 /// An endpoint, and the memory that is registered with it and must be dropped after it.
 pub(crate) struct RegisteredEndpoint {
@@ -60,13 +54,13 @@ pub(crate) struct ProxyContext {
 pub(crate) struct Proxy {
     shared: Arc<Shared>,
     network: Network,
-    forecast: Option<Forecast>,
-    thread: Option<JoinHandle<()>>,
+    _watched: Watched,
+    /// Present unless the backend polls for itself.
+    server: Option<Arc<Server>>,
 }
 
 struct Shared {
     traffic: Mutex<Traffic>,
-    stopping: AtomicBool,
 }
 
 impl Proxy {
@@ -83,27 +77,18 @@ impl Proxy {
         let (memory, mirror) = (net.staging.clone(), net.mirror.as_ref().map(|mirror| mirror.address()));
         let takes_loans = net.endpoint.takes_loans();
         let traffic = Traffic::new(context.clone(), net, geometry);
-        let shared = Arc::new(Shared { traffic: Mutex::new(traffic), stopping: AtomicBool::new(false) });
+        let shared = Arc::new(Shared { traffic: Mutex::new(traffic) });
         let mut network = Network::new(memory, geometry.queue_size, shared.clone());
         (network.mirror, network.takes_loans) = (mirror, takes_loans);
-        let thread = std::thread::Builder::new().name("weftline-net".into());
-        let announced = (!context.device.executor().limits(1).blocking).then(Arc::<Announced>::default);
-        let (serving, watched) = (shared.clone(), announced.clone());
-        let serve = move || {
-            numa::move_to(context.device.info().numa_node);
-            match watched {
-                Some(announced) => serving.serve_device(&context, &announced),
-                None => serving.serve_absent_caller(&context),
-            }
-        };
-        let thread = thread.spawn(serve).map_err(|cause| Error::system("starting a thread", cause))?;
-        let forecast = announced.map(|announced| Forecast { announced, thread: thread.thread().clone() });
-        Ok(Self { shared, network, forecast, thread: Some(thread) })
+        let server = (!context.device.executor().limits(1).blocking)
+            .then(|| Server::new(shared.clone(), context.clone()));
+        let watched = idle::watch(shared.clone(), context, server.clone())?;
+        Ok(Self { shared, network, _watched: watched, server })
     }
 
     /// What launches must be announced to, unless the backend polls for itself.
     pub fn forecast(&self) -> Option<Forecast> {
-        self.forecast.clone()
+        self.server.as_ref().map(Server::forecast)
     }
 
     /// Where registered buffers are made known to the NIC, if it reaches device memory.
@@ -118,43 +103,7 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.shared.stopping.store(true, Ordering::Relaxed);
-        if let Some(thread) =
-            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id())
-        {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
-    }
-}
-
-impl Shared {
-    fn is_serving(&self, health: &Health) -> bool {
-        !self.stopping.load(Ordering::Relaxed) && !health.status().is_stopped()
-    }
-
-    fn serve_absent_caller(&self, ProxyContext { health, targets, .. }: &ProxyContext) {
-        while self.is_serving(health) {
-            if !self.traffic.try_lock().is_ok_and(|mut traffic| traffic.poll_for_absent_caller()) {
-                std::thread::park_timeout(if targets.is_empty() { IDLE_NAP } else { WINDOW_NAP });
-            }
-        }
-    }
-
-    fn serve_device(&self, ProxyContext { health, targets, .. }: &ProxyContext, announced: &Announced) {
-        // Linux would let each nap run 50 µs over.
-        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
-        let (mut pace, mut launches) = (Pace::new(), 0);
-        while self.is_serving(health) {
-            let latest = announced.launches.load(Ordering::Relaxed);
-            if self.poll() | (std::mem::replace(&mut launches, latest) != latest) {
-                pace.note_activity();
-                continue;
-            }
-            let messages = announced.messages.load(Ordering::Relaxed);
-            // Peers may write to a window at any time.
-            pace.rest(|| lock(&self.traffic).finished_messages() != messages || !targets.is_empty());
-        }
+        self.server.iter().for_each(|server| server.stop());
     }
 }
 

@@ -5,13 +5,14 @@
 //! put's offset; the sequence is the chunk's position in the put.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::exec::queue::Stamp;
 use weftline_hal_core::memory::Memory;
 use weftline_hal_core::{Address, Bytes, Collective, Count, Error, Rank, Result, Signature};
 
+use super::night_watch::Nudge;
 use crate::sync::lock;
 
 /// Room for the longest one-sided message.
@@ -50,27 +51,32 @@ impl Target {
 
 /// A communicator's windows, by number.
 #[derive(Default)]
-pub(crate) struct Targets(Mutex<HashMap<u64, Weak<Target>>>);
+pub(crate) struct Targets {
+    windows: Mutex<HashMap<u64, Weak<Target>>>,
+    /// Tells an idle proxy that puts may now come.
+    pub(super) nudge: OnceLock<Nudge>,
+}
 
 impl Targets {
     pub fn add(&self, number: u64, target: &Arc<Target>) {
-        let mut targets = lock(&self.0);
+        let mut targets = lock(&self.windows);
         targets.retain(|_, target| target.strong_count() > 0);
         targets.insert(number, Arc::downgrade(target));
+        self.nudge.get().inspect(|nudge| nudge.send());
     }
 
     /// Whether a window was ever added. The map tells, because its newest entry stays even when that window is gone.
     pub fn has_had_any(&self) -> bool {
-        !lock(&self.0).is_empty()
+        !lock(&self.windows).is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.0).values().all(|target| target.strong_count() == 0)
+        lock(&self.windows).values().all(|target| target.strong_count() == 0)
     }
 
     /// The ranks from which a signal is outstanding, each with the wait's signature.
     pub fn awaited(&self) -> Vec<(Rank, [u64; 3])> {
-        let targets: Vec<Arc<Target>> = lock(&self.0).values().filter_map(Weak::upgrade).collect();
+        let targets: Vec<Arc<Target>> = lock(&self.windows).values().filter_map(Weak::upgrade).collect();
         let mut awaited = Vec::new();
         for target in targets {
             let tallies = lock(&target.tallies);
@@ -88,7 +94,7 @@ impl Targets {
         let (stamp, data) = message.split_at_checked(size_of::<Stamp>()).ok_or_else(malformed)?;
         let [kinds, count, digest, position]: [u64; 4] = bytemuck::pod_read_unaligned(stamp);
         let call = Signature::from_words([kinds, count, digest]).ok_or_else(malformed)?;
-        let target = lock(&self.0).get(&call.digest).and_then(Weak::upgrade);
+        let target = lock(&self.windows).get(&call.digest).and_then(Weak::upgrade);
         // Dropping a window is local, so peers may still write to one that is gone.
         let Some(target) = target else { return Ok(()) };
 

@@ -10,7 +10,7 @@ const LINGER: Duration = Duration::from_millis(10);
 /// thousandth to the wait, and a job that is stalled, or has stopped replaying its graphs, keeps no core busy.
 const VIGIL: Duration = Duration::from_secs(1);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+pub(super) const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A yield that takes this long has given another thread a whole time slice.
 const SLICE: Duration = Duration::from_micros(700);
 /// How long the CPU then counts as crowded.
@@ -30,6 +30,11 @@ impl Pace {
 
     pub fn note_activity(&mut self) {
         self.active = Instant::now();
+    }
+
+    /// Whether all has been quiet for so long that the thread only naps.
+    pub fn is_idle(&self) -> bool {
+        self.active.elapsed() > VIGIL
     }
 
     /// Yields, or sleeps until the next launch or for a short time. `is_expecting` says whether a request may come

@@ -11,12 +11,13 @@ use weftline_hal_core::exec::status::Stall;
 use weftline_hal_core::net::{Completion, DeviceMemory, Endpoint, Loan, Request};
 use weftline_hal_core::plan::{Direction, Message};
 use weftline_hal_core::{Address, Bytes, Error, Rank, Result};
+use weftline_hal_support::clock::{LONGEST_SLEEP, Moment};
 use weftline_hal_support::exit::Pass;
 
+use super::night_watch::Nudge;
 use super::one_sided::INBOX_SIZE;
 use super::sources::SourceList;
 use super::{ProxyContext, RegisteredEndpoint};
-use crate::diagnosis;
 use crate::geometry::{COLLECTIVE_TAG, Geometry, ONE_SIDED_TAG};
 use crate::messages::Notice;
 use crate::stalls::Wait;
@@ -26,6 +27,8 @@ const WATCH_EVERY: Duration = Duration::from_millis(25);
 /// A peer's goodbye over the bootstrap and its last data on the network can overtake each other. Each gets this
 /// long to arrive after the other before the call fails.
 const OVERTAKE_GRACE: Duration = Duration::from_millis(300);
+/// The shortest wait that counts towards a rank's lateness.
+const LEAST_WAIT: Duration = Duration::from_millis(1);
 const INBOX_TOKEN: u64 = u64::MAX;
 /// Marks the token of a chunk that travels apart from its stamp.
 const APART: u64 = 1 << 32;
@@ -38,7 +41,7 @@ struct Pending {
     /// The requests that have not completed.
     requests: u8,
     /// When the periodic check first found this message pending.
-    since: Option<Instant>,
+    since: Option<Moment>,
 }
 
 pub(super) struct Traffic {
@@ -57,8 +60,12 @@ pub(super) struct Traffic {
     /// Whether one-sided messages are being received. Until there is a window, an idle proxy has no request.
     has_inbox: bool,
     last_watch: Instant,
+    /// Since when polls have found nothing to do, or that wait was last counted.
+    idle_since: Option<Instant>,
     /// Whether the caller's thread has polled since the background thread last checked.
     attended: bool,
+    /// Set while the background thread's looks are far apart, so that the caller's next poll can end that.
+    pub nudge: Option<Nudge>,
     /// The endpoint's final error, and when it came.
     broken: Option<(Error, Instant)>,
 }
@@ -76,7 +83,9 @@ impl Traffic {
             free_tokens: Vec::new(),
             finished: Vec::new(),
             last_watch: Instant::now(),
+            idle_since: None,
             attended: false,
+            nudge: None,
             broken: None,
             has_inbox: false,
         }
@@ -97,27 +106,70 @@ impl Traffic {
     /// Moves messages on, and says whether any started or finished.
     pub fn poll(&mut self) -> bool {
         self.attended = true;
+        self.nudge.take().inspect(Nudge::send);
         if self.context.health.status().is_stopped() {
             return false;
         }
+        // A poll that follows a busy one reads no clock, unless it is idle itself.
+        let now = self.idle_since.map(|since| self.count_wait(since));
         let busy = self.broken.is_none()
             && self.step().unwrap_or_else(|error| {
                 self.broken = Some((error, Instant::now()));
                 false
             });
-        if !busy && self.last_watch.elapsed() > WATCH_EVERY {
-            self.last_watch = Instant::now();
+        if busy {
+            self.idle_since = None;
+            return true;
+        }
+        let now = now.unwrap_or_else(Instant::now);
+        self.idle_since.get_or_insert(now);
+        if now - self.last_watch > WATCH_EVERY {
+            self.last_watch = now;
             if let Err(error) = self.watch() {
                 self.context.health.fail(error);
             }
         }
-        busy
+        false
+    }
+
+    /// Blames the time `since` the last activity on the peers of the pending messages, and returns the present.
+    fn count_wait(&mut self, since: Instant) -> Instant {
+        let now = Instant::now();
+        if now - since >= LEAST_WAIT {
+            let orders = self.pending.iter().flatten().map(|pending| pending.order);
+            let mut peers = Vec::from_iter(
+                orders.filter(|order| order.flags & Order::PATIENT == 0).map(|order| Rank(order.peer)),
+            );
+            peers.sort_unstable();
+            peers.dedup();
+            self.context.health.waits.add(&peers, (now - since).min(LONGEST_SLEEP));
+            self.idle_since = Some(now);
+        }
+        now
+    }
+
+    pub fn has_pending(&self) -> bool {
+        self.free_tokens.len() < self.pending.len()
+    }
+
+    /// Whether a worker has posted a message that has not been taken yet. Unlike a poll, this makes no system call.
+    pub fn has_posts(&self) -> bool {
+        self.taken
+            .iter()
+            .enumerate()
+            .any(|(queue, &taken)| self.control(queue).posted.load(Ordering::Relaxed) != taken)
+    }
+
+    fn control<'a>(&self, queue: usize) -> &'a Control {
+        // SAFETY: a queue starts with its control block, whose words are atomic. `self` holds the staging, and no
+        // caller keeps the reference for longer than its own borrow.
+        unsafe { self.at(queue * self.queue_size).as_ref() }
     }
 
     /// Polls only if the caller's thread is not polling, since that thread would sleep through a completion that
-    /// another had taken.
-    pub fn poll_for_absent_caller(&mut self) -> bool {
-        let busy = !self.attended && self.poll();
+    /// another had taken. Says whether there was anything to do, unless the caller is there.
+    pub fn poll_for_absent_caller(&mut self) -> Option<bool> {
+        let busy = (!self.attended).then(|| self.poll());
         self.attended = false;
         busy
     }
@@ -148,9 +200,7 @@ impl Traffic {
         self.sources.tidy(&mut *self.net.endpoint);
         let mut busy = false;
         for queue in 0..self.taken.len() {
-            let start = queue * self.queue_size;
-            // SAFETY: a queue starts with its control block, whose words are atomic. `self` holds the staging.
-            let control: &Control = unsafe { self.at(start).as_ref() };
+            let (start, control) = (queue * self.queue_size, self.control(queue));
             // Acquire: the envelopes and chunks were written before the count.
             let posted = control.posted.load(Ordering::Acquire);
             while self.taken[queue] != posted {
@@ -263,12 +313,7 @@ impl Traffic {
                 .filter(|_| envelope.stamp.sequence != stamp.sequence)
                 .and_then(|channel| self.context.calls.contradiction(channel, &envelope.stamp));
             let ours = earlier.unwrap_or(stamp).signature;
-            self.context.health.fail(diagnosis::mismatch(
-                &self.context.health.bootstrap,
-                peer,
-                ours,
-                envelope.stamp.signature,
-            ));
+            self.context.health.fail(self.context.health.mismatch(peer, ours, envelope.stamp.signature));
         } else if is_whole {
             if is_receive && order.flags & Order::MIRRORED != 0 {
                 self.context.device.memory().rdma()?.flush()?;
@@ -303,16 +348,17 @@ impl Traffic {
         // in the same call.
         let stall = OVERTAKE_GRACE + WATCH_EVERY * (health.bootstrap.rank().0 % 16);
         for Pending { order, stamp, since, .. } in self.pending.iter_mut().flatten() {
-            let (peer, waited) = (Rank(order.peer), since.get_or_insert_with(Instant::now).elapsed());
+            let (peer, waited) = (Rank(order.peer), since.get_or_insert_with(Moment::now).elapsed());
             if is_lost(peer) && waited > OVERTAKE_GRACE {
                 return Err(health.lost(peer, stamp.signature));
             }
-            let patient = order.flags & Order::PATIENT != 0;
-            if waited > Stall::AFTER {
-                health.stalls.note(Wait { peer, waited, patient, call: stamp.signature });
+            let [patient, is_timed] = [Order::PATIENT, Order::TIMED].map(|flag| order.flags & flag != 0);
+            // The worker that keeps a call's own timeout does not know the peer, which it gets from here.
+            if waited > Stall::AFTER || is_timed {
+                health.note_wait(Wait { peer, waited, patient }, stamp.signature);
             }
-            if !patient && waited > health.call_timeout {
-                return Err(health.timed_out(Some(peer), stamp.signature));
+            if !patient && !is_timed && waited > health.call_timeout {
+                return Err(health.timed_out(Some(peer), stamp.signature, None));
             }
             // Ranks that chose different algorithms may never get a message from each other, so they compare calls
             // over the bootstrap.

@@ -1,8 +1,10 @@
 //! From what each rank says it can reach to the link domains that all agree on.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use weftline_hal_core::links::{Link, LinkKind};
 use weftline_hal_core::topology::{Domain, Site, Topology};
 use weftline_hal_core::{Absent, Capability, DeviceInfo, LocalRank, Rank, Result};
@@ -15,10 +17,43 @@ use crate::config::Features;
 /// The links that each rank believes it has.
 pub(super) struct Reach {
     pub sites: Vec<Site>,
-    links: Vec<HashMap<Rank, Link>>,
+    links: Vec<Runs>,
     /// For each rank that can use shared host memory, the first rank of its backend.
     by_host_memory: Vec<Option<usize>>,
     pub obstacles: Obstacles,
+}
+
+/// One rank's links, as runs of peers that have the same. A list of every peer would make what each rank is sent grow
+/// with the square of a host's ranks.
+#[derive(Default, Serialize, Deserialize)]
+struct Runs(Vec<(Range<u32>, Link)>);
+
+impl Runs {
+    /// Adds a peer above all others.
+    fn push(&mut self, Rank(peer): Rank, link: Link) {
+        match self.0.last_mut() {
+            Some((run, same)) if run.end == peer && *same == link => run.end += 1,
+            _ => self.0.push((peer..peer + 1, link)),
+        }
+    }
+
+    fn get(&self, Rank(peer): Rank) -> Option<Link> {
+        self.0
+            .get(self.0.partition_point(|(run, _)| run.end <= peer))
+            .filter(|(run, _)| run.contains(&peer))
+            .map(|&(_, link)| link)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Rank, Link)> {
+        self.0.iter().flat_map(|(run, link)| run.clone().map(|peer| (Rank(peer), *link)))
+    }
+
+    fn remove(&mut self, peer: Rank) {
+        std::mem::take(self)
+            .iter()
+            .filter(|&(other, _)| other != peer)
+            .for_each(|(other, link)| self.push(other, link));
+    }
 }
 
 /// For each peer to which this rank has no link, the reason.
@@ -85,11 +120,12 @@ impl Reach {
     pub fn discover(setup: &Setup, agreed: &Agreed) -> Result<Self> {
         let (peers, me, devices) = (setup.bootstrap.peers(), setup.rank, &agreed.devices);
         let ranks = || (0..devices.len() as u32).map(Rank);
-        let (mut ours, mut obstacles) = (Vec::new(), Obstacles { me, reasons: vec![None; devices.len()] });
+        let (mut ours, mut obstacles) =
+            (Runs::default(), Obstacles { me, reasons: vec![None; devices.len()] });
         for rank in ranks().filter(|&rank| rank != me) {
             let same_host = peers[rank.index()].host == peers[me.index()].host;
             match link(setup, agreed.disabled, &devices[rank.index()], same_host) {
-                Ok(link) => ours.push((rank, link)),
+                Ok(link) => ours.push(rank, link),
                 Err(reason) => {
                     tracing::trace!("{me} has no link to {rank}: {reason}");
                     obstacles.note(rank, reason);
@@ -100,18 +136,15 @@ impl Reach {
             !agreed.disabled.contains(Features::SHM) && setup.device.memory().shared_host().is_ok();
         let first_of_backend =
             devices.iter().position(|device| device.backend == setup.device.info().backend);
-        let (links, by_host_memory): (Vec<HashMap<Rank, Link>>, _) = (setup
-            .bootstrap
-            .agree("finding links", Ok((ours, first_of_backend.filter(|_| shares_host))))?
-            .into_iter())
-        .map(|(links, first_of_backend)| (HashMap::from_iter(links), first_of_backend))
-        .unzip();
+        let found =
+            setup.bootstrap.agree("finding links", Ok((ours, first_of_backend.filter(|_| shares_host))))?;
+        let (links, by_host_memory): (Vec<Runs>, _) = found.into_iter().unzip();
 
         // Where only one end lacks a link, only that end knows why, so it tells the other.
         let is_one_way = |from: Rank, to: Rank| {
-            links[from.index()].contains_key(&to) && !links[to.index()].contains_key(&from)
+            links[from.index()].get(to).is_some() && links[to.index()].get(from).is_none()
         };
-        if ranks().any(|from| links[from.index()].keys().any(|&to| is_one_way(from, to))) {
+        if ranks().any(|from| links[from.index()].iter().any(|(to, _)| is_one_way(from, to))) {
             let owed = ranks().filter(|&rank| is_one_way(rank, me));
             let owed: Vec<_> =
                 owed.map(|rank| (rank, obstacles.reasons[rank.index()].as_deref().cloned())).collect();
@@ -138,7 +171,7 @@ impl Reach {
             if topology.link(reader, owner).kind == LinkKind::HostMemory {
                 self.by_host_memory[reader.index()] = None;
             } else {
-                self.links[reader.index()].remove(&owner);
+                self.links[reader.index()].remove(owner);
             }
             match self.obstacles.me {
                 me if me == reader => self.obstacles.note(owner, reason),
@@ -150,7 +183,7 @@ impl Reach {
 
     /// Puts each rank in the first group with all of whose local ranks it is linked both ways.
     fn groups(&self) -> Vec<Vec<Rank>> {
-        let reaches = |from: Rank, to: Rank| self.links[from.index()].contains_key(&to);
+        let reaches = |from: Rank, to: Rank| self.links[from.index()].get(to).is_some();
         let mut groups: Vec<Vec<Rank>> = Vec::new();
         for rank in (0..self.sites.len() as u32).map(Rank) {
             let fits = |group: &&mut Vec<Rank>| {
@@ -187,7 +220,7 @@ impl Reach {
             let multicast = multicast && ranks.len() > 1;
             Domain::new(ranks, multicast, |from, to| match is_joined {
                 true => LinkKind::HostMemory.into(),
-                false => self.links[from.index()][&to],
+                false => self.links[from.index()].get(to).unwrap_or(LinkKind::Network.into()),
             })
         };
         Topology::new(self.sites.clone(), domains.into_iter().map(domain).collect())

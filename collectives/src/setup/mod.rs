@@ -13,7 +13,7 @@ mod rails;
 mod settings;
 mod striped;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use weftline_hal_core::exec::{Binding, Session};
@@ -23,20 +23,24 @@ use weftline_hal_core::{Capability, Device, Error, Rank, Result};
 
 use self::arena::Arena;
 pub(crate) use self::domains::Obstacles;
-use crate::bootstrap::{Bootstrap, JoinOptions};
+use crate::bootstrap::{Bootstrap, Descent, Fate, JoinOptions, Lobby};
 use crate::config::{Config, Membership};
 use crate::dispatcher::Dispatcher;
 use crate::geometry::Geometry;
 use crate::health::Health;
+use crate::job_status;
 use crate::memory::{Imports, MemoryManager, Windows};
 use crate::planner::{Planner, Policy};
 use crate::proxy::{Forecast, Proxy, ProxyContext};
 use crate::survivors::Survivors;
+use crate::task_thread::TaskThread;
 use crate::topology_facts::limits_on;
 use crate::topology_facts::tuning::{JobShape, Machine};
 
 /// How long a rank that cannot take part tries to tell the others so.
 const DECLINE_FOR: Duration = Duration::from_secs(10);
+/// How long the thread that serves peers' requests for memory waits for another.
+const DRIVER_THREAD_LINGER: Duration = Duration::from_millis(100);
 
 /// What every stage of set-up works with.
 struct Setup {
@@ -81,9 +85,20 @@ impl Drop for Resources {
     }
 }
 
-fn join(membership: &Membership, timeout: Duration, patient: bool) -> Result<Bootstrap> {
-    let Membership { rank, size, interface, rendezvous, .. } = membership.clone();
-    Bootstrap::join(JoinOptions { rendezvous, rank, size, timeout, patient, interface })
+pub(crate) fn join_options(membership: &Membership) -> JoinOptions {
+    let Membership { rank, size, timeout, patient, silence, interface, ports, rendezvous, .. } =
+        membership.clone();
+    JoinOptions {
+        rendezvous,
+        rank,
+        size,
+        timeout,
+        patient,
+        silence,
+        interface,
+        ports,
+        reporter: job_status::report,
+    }
 }
 
 /// Tells the other ranks that this one cannot take part, so that they do not wait for it.
@@ -92,32 +107,58 @@ pub(crate) fn decline(membership: &Membership, reason: Error) -> Error {
     // A timeout of zero may be the very reason for declining, so it cannot bound this wait.
     let patience =
         if membership.timeout.is_zero() { DECLINE_FOR } else { membership.timeout.min(DECLINE_FOR) };
-    if let Ok(bootstrap) = join(membership, patience, false) {
+    if let Ok(bootstrap) =
+        Bootstrap::join(JoinOptions { timeout: patience, patient: false, ..join_options(membership) }, None)
+    {
         bootstrap.fail(reason.clone());
     }
     reason
 }
 
-pub(crate) fn connect(membership: &Membership, config: &Config) -> Result<Ready> {
-    if membership.timeout.is_zero() {
-        return Err(decline(membership, Error::invalid("the timeout must be more than 0")));
+pub(crate) fn connect(
+    membership: &Membership,
+    config: &Config,
+    descent: Option<Descent<'_>>,
+    lobby: Weak<Lobby>,
+) -> Result<Ready> {
+    if membership.timeout.is_zero() || membership.silence.is_zero() {
+        return Err(decline(membership, Error::invalid("the timeout and the silence must be more than 0")));
     }
     config.validate().map_err(|error| decline(membership, error))?;
-    let bootstrap = Arc::new(join(membership, membership.timeout, membership.patient)?);
+    let bootstrap = Arc::new(Bootstrap::join(join_options(membership), descent)?);
     let (health, device) = (Arc::new(Health::new(bootstrap.clone(), config)?), config.device.clone());
-    let (rank, interface) = (membership.rank, membership.interface.clone());
+    let (rank, interface) = (bootstrap.rank(), membership.interface.clone());
     let setup = Setup { rank, device, bootstrap, health, imports: Arc::default(), interface };
     let dispatcher = Arc::new(Dispatcher {
         health: setup.health.clone(),
         windows: Arc::new(Windows::new(setup.health.clone(), setup.device.clone())),
-        survivors: Arc::new(Survivors::new(setup.health.clone())),
+        survivors: Arc::new(Survivors::new(setup.health.clone(), membership.needs_majority)),
         imports: setup.imports.clone(),
         calls: Arc::default(),
         device: setup.device.clone(),
+        lobby,
+        driver_calls: TaskThread::new("weftline-map", DRIVER_THREAD_LINGER),
     });
     setup.bootstrap.set_handler(Arc::<Dispatcher>::downgrade(&dispatcher));
     // Failing the communicator tells the other ranks of an error that only this rank has met.
-    run_stages(&setup, &dispatcher, config).map_err(|error| setup.health.fail(error))
+    let ready = run_stages(&setup, &dispatcher, config).map_err(|error| setup.health.fail(error))?;
+    setup.bootstrap.set_fate(Fate::Left);
+    confirm_growth(&setup, &ready.survivors);
+    Ok(ready)
+}
+
+/// Ends the set-up of a job that has grown. If a partition has cut the last stage short, some ranks have the larger
+/// communicator and others go on with the old one, and newcomers must not help the first to a majority of their own. So
+/// until a rank knows that all have got this far, its shrinks need a majority of the old ranks too.
+fn confirm_growth(Setup { bootstrap, health, .. }: &Setup, survivors: &Survivors) {
+    let newcomers = bootstrap.newcomers();
+    if !newcomers.is_empty()
+        && let Err(error) = bootstrap.all_gather("confirming the growth", ())
+    {
+        let all = (0..bootstrap.peers().len() as u32).map(Rank);
+        survivors.set_electorate(all.filter(|rank| newcomers.binary_search(rank).is_err()).collect());
+        health.fail(error);
+    }
 }
 
 fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> Result<Ready> {

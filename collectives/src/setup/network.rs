@@ -8,12 +8,12 @@ use weftline_hal_core::memory::{Mapping, Staging};
 use weftline_hal_core::net::{DeviceMemory, Endpoint, EndpointOptions, Nic, Provider};
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 use weftline_hal_support::nics::MOST_RAILS;
+use weftline_hal_support::sockets::interface_nics;
 
 use super::on_device::OnDevice;
 use super::rails::Rails;
 use super::striped::{self, Rail, Striped};
 use super::{Setup, network_trial};
-use crate::bootstrap::interface_nics;
 use crate::config::{Config, Features};
 use crate::geometry::Geometry;
 use crate::numa;
@@ -133,6 +133,9 @@ impl Transport<'_> {
         let (peers, me) = (bootstrap.peers(), setup.rank.index());
         let mut options =
             EndpointOptions::new(setup.rank, peers.len(), bootstrap.secret(), bootstrap.local_address());
+        (options.offers_all_addresses, options.ports) =
+            (bootstrap.offers_all_addresses(), bootstrap.ports().clone());
+        options.outage = bootstrap.silence();
         options.offer = Some((*name).into());
         options.interfaces = setup.interface.as_deref().map(interface_nics).transpose()?.unwrap_or_default();
         options.pci_address = setup.device.info().pci_address.clone();

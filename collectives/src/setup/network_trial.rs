@@ -2,11 +2,12 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::memory::{Mapping, Staging};
 use weftline_hal_core::net::{DeviceMemory, Endpoint, Request};
 use weftline_hal_core::{Address, Bytes, Error, ErrorKind, Rank, Result};
+use weftline_hal_support::clock::Moment;
 
 use super::Setup;
 use super::striped::Rail;
@@ -111,12 +112,21 @@ fn pass(
             endpoint.send(next, request(start, SENT))?;
         }
     }
-    let (start, mut finished) = (Instant::now(), Vec::new());
+    let (start, mut finished) = (Moment::now(), Vec::new());
     loop {
         endpoint.poll(&mut finished)?;
         setup.health.check()?;
         if finished.len() == 2 * messages.len() {
             break;
+        }
+        // Not every provider reports a peer that has died.
+        if let Some(peer) = [next, previous].into_iter().find(|&peer| setup.health.departure(peer).is_some())
+        {
+            return Err(Error::new(
+                ErrorKind::PeerLost,
+                format!("{} is gone", setup.bootstrap.describe(peer)),
+            )
+            .with_peer(peer));
         }
         if start.elapsed() > TRIAL_TIME.min(setup.bootstrap.timeout() / 2) {
             let received = finished.iter().filter(|done| done.token == RECEIVED).count();

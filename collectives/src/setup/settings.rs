@@ -65,7 +65,7 @@ pub(super) fn agree(setup: &Setup, config: &Config) -> Result<Agreed> {
 
 fn agree_on_limits(setup: &Setup, config: &Config, devices: &[DeviceInfo]) -> Result<Limits> {
     let peers = setup.bootstrap.peers();
-    let identity = |rank: usize| (&peers[rank].host_name, &devices[rank].backend, devices[rank].uuid);
+    let identity = |rank: usize| (peers[rank].machine, &devices[rank].backend, devices[rank].uuid);
     let sharers = (0..devices.len()).filter(|&rank| identity(rank) == identity(setup.rank.index())).count();
     let mut ours = setup.device.executor().limits(sharers);
     let cap = config.max_workers.unwrap_or(u32::MAX);

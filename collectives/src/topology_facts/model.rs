@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::topology::{Conditions, Topology};
-use weftline_hal_core::{Error, Result};
+use weftline_hal_core::{Bytes, Error, Result};
+use weftline_hal_support::files;
 
 use super::tuning::{JobShape, Machine, Timings, Tuning};
 
@@ -91,11 +92,15 @@ impl Model {
     /// `{"network": {"bandwidth_gbs": 12.5}}`. A model that is serialised as JSON is such a file.
     pub fn from_file(path: &Path) -> Result<Self> {
         let attempt = format!("reading the model {}", path.display());
-        let bytes = std::fs::read(path).map_err(|cause| Error::system(&attempt, cause))?;
+        let bytes = files::read(path, Bytes::mib(16)).map_err(|cause| Error::system(&attempt, cause))?;
         Self::from_json(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|error| error.during(attempt))
     }
 
     fn from_json(text: &str) -> Result<Self> {
+        if text.trim_start().starts_with("```") {
+            return Err(Error::invalid("its JSON is in a Markdown fence")
+                .with_hint("remove the lines that start with ```"));
+        }
         let invalid = |cause: serde_json::Error| Error::invalid(cause.to_string());
         let mut figures = serde_json::to_value(Self::default()).map_err(invalid)?;
         let changes: Value = serde_json::from_str(text).map_err(invalid)?;
@@ -197,9 +202,10 @@ fn overlay(figures: &mut Value, changes: Value, name: &str) -> Result<()> {
         (figure, change) => {
             // A time may be zero, but the model divides by the other figures.
             let least = if name.ends_with("_us") { 0.0 } else { 1e-6 };
-            if !change.as_f64().is_some_and(|number| (least..=1e9).contains(&number)) {
+            let most = if name == "cross_numa" { 1.0 } else { 1e9 };
+            if !change.as_f64().is_some_and(|number| (least..=most).contains(&number)) {
                 return Err(Error::invalid(format!(
-                    "{name} must be a number from {least} to 1e9, not {change}"
+                    "{name} must be a number from {least} to {most}, not {change}"
                 )));
             }
             *figure = change;
@@ -263,6 +269,8 @@ mod tests {
             (r#"{"pcie": {"bandwidth_gbs": 0}}"#, "bandwidth_gbs must be a number"),
             (r#"{"pcie": {"latency_us": "2"}}"#, "latency_us must be a number"),
             (r#"{"pcie": 3}"#, "pcie must be an object"),
+            (r#"{"cross_numa": 5}"#, "from 0.000001 to 1, not 5"),
+            ("```json\n{}\n```", "remove the lines that start with ```"),
             ("{\n,", "line 2"),
             (r#"{"tuned": [{"times_us": {}}]}"#, "missing field `job`"),
             (&tuned(&[r#"{"reduce": {"8": {"star": 1}}}"#]), "unknown algorithm"),

@@ -149,6 +149,12 @@ pub trait Session: Any + Send + Sync {
 
     /// Lets go of the [`Work::keep`] values of work that has ended. It does not wait.
     fn reap(&self);
+
+    /// Whether recorded work of the session exists, which could run at any time with no call on the host. While none
+    /// does, an idle communicator's network proxy can sleep.
+    fn may_replay(&self) -> bool {
+        true
+    }
 }
 
 /// One communicator's work in a launch.

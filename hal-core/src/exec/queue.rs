@@ -65,6 +65,8 @@ impl Order {
     pub const RECEIVE: u32 = 1;
     /// The flag of a [patient](super::Call::patient) call.
     pub const PATIENT: u32 = 2;
+    /// The flag of a call with a [timeout of its own](super::Call::timeout), which the worker keeps and not the proxy.
+    pub const TIMED: u32 = 16;
     /// The flag of a chunk in the mirror.
     pub const MIRRORED: u32 = 4;
     /// The flag of a chunk that stays in the caller's host memory, whose address fills the slot's first 8 bytes. Only

@@ -40,7 +40,8 @@ pub struct Fault {
     pub sequence: u64,
     /// This rank's signature.
     pub ours: [u64; 3],
-    /// The peer's signature, in a mismatch.
+    /// The peer's signature, in a mismatch. In a timeout, the first word is the call's
+    /// [own limit](super::Call::timeout) in nanoseconds, or 0.
     pub theirs: [u64; 3],
 }
 
@@ -64,6 +65,42 @@ impl Stall {
     pub(super) const PEER: u64 = 511;
 }
 
+/// Adds up the time in long waits, for reports on which rank holds the others up.
+///
+/// The high half is the total, and the low half the time up to which it has been counted. So workers that wait at
+/// once count that time once, with plain loads and stores. Both halves wrap, after 78 hours.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub struct WaitCounter(AtomicU64);
+
+impl WaitCounter {
+    /// The unit is this power of two of nanoseconds.
+    pub(super) const SHIFT: u32 = 16;
+    /// The fewest units that are worth a store: about a millisecond.
+    pub(super) const STEP: u32 = 16;
+    /// By how many units another worker's reading of the clock may be ahead.
+    pub(super) const SKEW: u32 = 1 << 16;
+
+    /// Counts a wait from `start` to `now`, which are readings of one clock.
+    pub fn count(&self, start: Duration, now: Duration) {
+        let [start, now] = [start, now].map(|time| (time.as_nanos() >> Self::SHIFT) as u32);
+        let word = self.0.load(Ordering::Relaxed);
+        let uncounted = now.wrapping_sub(word as u32);
+        let step = uncounted.min(now.wrapping_sub(start));
+        if step >= Self::STEP && uncounted < Self::SKEW.wrapping_neg() {
+            self.0.store(((word >> 32) + u64::from(step)) << 32 | u64::from(now), Ordering::Relaxed);
+        }
+    }
+
+    /// The total, given an `earlier` one of at most a day ago.
+    pub fn total(&self, earlier: Duration) -> Duration {
+        let known = (earlier.as_nanos() >> Self::SHIFT) as u32;
+        let more = ((self.0.load(Ordering::Relaxed) >> 32) as u32).wrapping_sub(known) as i32;
+        // A worker's late store may have set the word back a little.
+        earlier + Duration::from_nanos((more.max(0) as u64) << Self::SHIFT)
+    }
+}
+
 /// The shared words. All zeroes is the healthy state.
 ///
 /// Every wait that grows long reads `halt` and its peer's `gone`. A piece does not start once `halt`
@@ -82,6 +119,12 @@ pub struct Status {
     pub(super) stall: [AtomicU64; 3],
     /// For how many nanoseconds failed work holds its stream.
     pub(super) hold: AtomicU64,
+    /// For how many nanoseconds the host has seen the current wait last, or 0 if it does not look.
+    pub(super) watched: AtomicU64,
+    /// The time in long waits, other than those of [patient](super::Call::patient) calls.
+    pub waiting: WaitCounter,
+    /// The part of that time for which each local rank was to blame.
+    pub waited_for: [WaitCounter; LocalRank::LIMIT],
 }
 
 impl Status {
@@ -134,6 +177,12 @@ impl Status {
         self.stall.iter().zip(words).for_each(|(word, value)| word.store(value, Ordering::Release));
     }
 
+    /// Says for how long the host has seen the current wait last. A device runs on while its process is suspended, so
+    /// once this has been called, its waits time out only when this time too is past their deadline.
+    pub fn confirm_wait(&self, watched: Duration) {
+        self.watched.store(watched.as_nanos().clamp(1, 1 << 62) as u64, Ordering::Relaxed);
+    }
+
     /// A wait that was noted since the last call.
     pub fn take_stall(&self) -> Option<Stall> {
         let last = Some(self.stall[2].load(Ordering::Acquire)).filter(|&last| last != 0)?;
@@ -174,5 +223,25 @@ impl Status {
             ours: self.ours.each_ref().map(load),
             theirs: self.theirs.each_ref().map(load),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlapping_waits_count_once_and_the_total_outlives_the_wrap() {
+        let (counter, at) = (WaitCounter::default(), Duration::from_millis);
+        for (start, now) in [(1000, 1010), (1005, 1020), (1000, 1015), (5000, 5030)] {
+            counter.count(at(start), at(now));
+        }
+        let mut total = counter.total(Duration::ZERO);
+        assert!(total.abs_diff(at(50)) < at(1), "{total:?}");
+        for hour in 1..=100 {
+            counter.count(at(hour * 3_600_000), at((hour + 1) * 3_600_000));
+            total = counter.total(total);
+        }
+        assert!(total.abs_diff(at(100 * 3_600_000 + 50)) < at(1), "{total:?}");
     }
 }

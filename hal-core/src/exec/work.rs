@@ -1,6 +1,7 @@
 //! A plan with the arguments of one call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Keep;
 use super::channel::Channels;
@@ -120,6 +121,8 @@ pub struct Call {
     pub peers: PeerArguments,
     /// Whether waits may outlast the deadline while the peer lives.
     pub patient: bool,
+    /// The longest that one wait may last, in place of the [binding's](super::Binding::timeout). It is above 0.
+    pub timeout: Option<Duration>,
     /// For a put, the [gate](super::gate) of the window that it writes.
     pub gate: Option<Address>,
 }
@@ -129,8 +132,21 @@ impl Call {
     #[inline]
     pub fn new(signature: Signature, input: Address, output: Address, parts: Parts) -> Self {
         let (result, scalar, peers) = (Count(0), Scalar::Bits(0), PeerArguments::None);
-        let (ranks, lists_results, patient, gate) = (1, false, false, None);
-        Self { signature, input, output, result, lists_results, parts, scalar, ranks, peers, patient, gate }
+        let (ranks, lists_results, patient, timeout, gate) = (1, false, false, None, None);
+        Self {
+            signature,
+            input,
+            output,
+            result,
+            lists_results,
+            parts,
+            scalar,
+            ranks,
+            peers,
+            patient,
+            timeout,
+            gate,
+        }
     }
 
     /// The runs of the output that hold the result, and that a failure fills with all bits set.

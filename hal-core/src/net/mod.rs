@@ -1,6 +1,7 @@
 //! Network providers: reliable, tagged messages between ranks that share no memory.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -71,6 +72,13 @@ pub struct EndpointOptions {
     pub secret: [u8; 32],
     /// The local address that routes to the other ranks.
     pub local_address: IpAddr,
+    /// Whether other ranks may need another of this host's addresses. A provider that can try several then listens
+    /// on all, and offers the local address first.
+    #[serde(default)]
+    pub offers_all_addresses: bool,
+    /// The TCP ports that the user allows to listen on. By default any will do.
+    #[serde(default)]
+    pub ports: Option<RangeInclusive<u16>>,
     /// The interfaces that the user has named. They are the [NICs](Provider::nics) of a provider that runs on sockets.
     #[serde(default)]
     pub interfaces: Vec<Nic>,
@@ -84,6 +92,8 @@ pub struct EndpointOptions {
     pub local_rank: usize,
     /// The longest that opening the endpoint, or setting its peers, may wait for other ranks.
     pub timeout: Duration,
+    /// The longest outage of the network that the job is meant to outlive.
+    pub outage: Duration,
     /// Memory that will be [registered](Endpoint::register), and that the host cannot dereference. The field is set
     /// on all ranks or none, and only if [`Provider::device_memory`] allows it. A message from such memory is
     /// received into such memory, and has at least [`DeviceMemory::LEAST_MESSAGE`]. The endpoint is opened, used
@@ -129,12 +139,15 @@ impl EndpointOptions {
             size,
             secret,
             local_address,
+            offers_all_addresses: false,
+            ports: None,
             interfaces: Vec::new(),
             nic: None,
             offer: None,
             pci_address: None,
             local_rank: 0,
             timeout,
+            outage: Duration::from_secs(60),
             device_memory: None,
         }
     }

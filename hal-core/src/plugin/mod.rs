@@ -41,7 +41,7 @@ use crate::net::Provider;
 use crate::{Backend, Error, Result};
 
 /// The version of the ABI.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The name of a plug-in's [`Manifest`].
 pub const SYMBOL: &str = "WEFTLINE_PLUGIN";
 

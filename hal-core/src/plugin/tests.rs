@@ -39,7 +39,7 @@ fn errors_cross_whole_and_panics_become_errors() {
 fn another_version_is_refused_before_anything_else_is_read() {
     // SAFETY: the manifest says that it has another version.
     let error = unsafe { Manifest::open([VERSION + 1, 8].as_ptr().cast()) }.err().unwrap();
-    assert!(error.to_string().starts_with("it has ABI version 4, and this release needs 3"), "{error}");
+    assert!(error.to_string().starts_with("it has ABI version 5, and this release needs 4"), "{error}");
 }
 
 #[test]

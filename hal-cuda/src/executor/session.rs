@@ -112,6 +112,11 @@ impl CudaSession {
 }
 
 impl Session for CudaSession {
+    /// Each graph holds the binding.
+    fn may_replay(&self) -> bool {
+        Arc::strong_count(&self.binding) > 1
+    }
+
     fn alert(&self) {
         // Reading host memory would slow every launch, so a launch looks at a copy of the halt word
         // in its arena. Kernels that are already waiting read the original.

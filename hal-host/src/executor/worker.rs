@@ -1,11 +1,12 @@
 //! A worker: runs its pieces one after another, and can stop and resume at any wait.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::LocalRank;
 use weftline_hal_core::exec::status::{Cause, Stall, Status};
-use weftline_hal_core::exec::{Cut, Route, Work};
+use weftline_hal_core::exec::{Call, Cut, Route, Work};
 use weftline_hal_core::plan::Action;
+use weftline_hal_support::clock::Moment;
 
 use super::HostSession;
 use super::doorbell::Bells;
@@ -56,7 +57,7 @@ impl Resume {
 /// A wait that has grown long.
 #[derive(Clone, Copy)]
 struct LongWait {
-    since: Instant,
+    since: Moment,
     /// The local rank that was gone at the last look.
     suspect: Option<LocalRank>,
 }
@@ -169,21 +170,33 @@ impl Worker {
                 lost = status.is_gone(peer).then_some(peer).or(lost);
             }
         }
-        let long_wait = self.long_wait.get_or_insert(LongWait { since: Instant::now(), suspect: None });
+        let now = Moment::now();
+        let long_wait = self.long_wait.get_or_insert(LongWait { since: now, suspect: None });
         // A peer's last writes come before it is marked as gone, so it is lost only if they are still missing at the next look.
         if std::mem::replace(&mut long_wait.suspect, lost) == lost && lost.is_some() {
             return Err(Stop::Failed(Cause::PeerGone, lost, [0; 3]));
         }
-        let (blamed, waited, patient) =
-            (absent.or(awaited), long_wait.since.elapsed(), piece.work.call.patient);
+        let (blamed, waited) = (absent.or(awaited), now - long_wait.since);
+        let Call { patient, timeout, signature, .. } = piece.work.call;
         if waited > Stall::AFTER {
-            let [kinds, count, _] = piece.work.call.signature.to_words();
+            let [kinds, count, _] = signature.to_words();
             status.note_stall(&Stall { peer: blamed, waited, patient, ours: [kinds, count] });
         }
-        let limit =
-            piece.binding.timeout.saturating_add(if blamed.is_none() { PROXY_GRACE } else { Duration::ZERO });
-        if !patient && waited > limit {
-            return Err(Stop::Failed(Cause::Timeout, blamed, [0; 3]));
+        if patient {
+            return Ok(());
+        }
+        for counter in
+            blamed.map(|peer| &status.waited_for[peer.index()]).into_iter().chain([&status.waiting])
+        {
+            counter.count(long_wait.since.reading(), now.reading());
+        }
+        let grace = if blamed.is_none() { PROXY_GRACE } else { Duration::ZERO };
+        if waited > timeout.unwrap_or(piece.binding.timeout.saturating_add(grace)) {
+            return Err(Stop::Failed(
+                Cause::Timeout,
+                blamed,
+                [timeout.map_or(0, |own| own.as_nanos() as u64), 0, 0],
+            ));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ mod vmm;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::mm::{Advice, madvise};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use weftline_hal_core::memory::{
     Allocation, Handle, Mapping, Memory, Multicast, Reservation, Shared, Staging, Vmm,
 };
@@ -40,8 +40,12 @@ unsafe impl Memory for HostMemory {
     }
 
     fn staging(&self, size: Bytes) -> Result<Box<dyn Staging>> {
-        // A fresh memory file reads as zeroes.
-        Ok(Box::new(HostStaging(self.allocate(size)?)))
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+        let size = self.round(size)?;
+        // SAFETY: the kernel picks fresh addresses.
+        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), size.0, access, flags) }
+            .map_err(|cause| Error::system(format!("creating {size}"), cause))?;
+        Ok(Box::new(HostStaging { start: Address::of(start), size }))
     }
 
     fn check(&self, address: Address, size: Bytes) -> Result<()> {
@@ -127,16 +131,27 @@ unsafe impl Vmm for HostMemory {
     }
 }
 
-struct HostStaging(Box<dyn Mapping>);
+/// Zeroed pages that are never exported, and so take no descriptor.
+struct HostStaging {
+    start: Address,
+    size: Bytes,
+}
 
 // SAFETY: it owns a writable mapping, and the host is the device.
 unsafe impl Staging for HostStaging {
     fn host(&self) -> NonNull<u8> {
         // SAFETY: a mapping's address is never null.
-        unsafe { NonNull::new_unchecked(self.0.address().pointer()) }
+        unsafe { NonNull::new_unchecked(self.start.pointer()) }
     }
 
     fn device(&self) -> Address {
-        self.0.address()
+        self.start
+    }
+}
+
+impl Drop for HostStaging {
+    fn drop(&mut self) {
+        // SAFETY: the range is this value's own mapping.
+        let _ = unsafe { munmap(self.start.pointer(), self.size.0) };
     }
 }

@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind as IoKind, Read};
 use std::time::{Duration, Instant};
 
-use rustix::net::Shutdown;
 use weftline_hal_core::{Error, ErrorKind, Rank};
 
 use super::peer::Peer;
@@ -22,11 +21,7 @@ pub(super) fn close<'a>(peers: impl Iterator<Item = &'a mut Peer>, buffer: &mut 
                 Ok(count) => count == 0,
                 Err(error) => !matches!(error.kind(), IoKind::WouldBlock | IoKind::Interrupted),
             };
-            let is_done = has_ended || outbound.is_delivered(socket) || Instant::now() >= deadline;
-            if is_done {
-                socket.shut(Shutdown::Write);
-            }
-            !is_done
+            !has_ended && !outbound.is_delivered(socket) && Instant::now() < deadline
         });
         if open.is_empty() {
             return;
@@ -36,17 +31,18 @@ pub(super) fn close<'a>(peers: impl Iterator<Item = &'a mut Peer>, buffer: &mut 
 }
 
 /// The error for a request that needs a connection which has ended.
-pub(super) fn explain(peer: Rank, place: &str, cause: &io::Error) -> Error {
-    let attempt = format!("reaching {peer}{place} over TCP");
+pub(super) fn explain(peer: Rank, cause: &io::Error) -> Error {
+    let attempt = format!("reaching {peer} over TCP");
     let error = |kind| Error::new(kind, format!("{attempt}: {cause}"));
     let system = cause.raw_os_error().map(|code| Error::system(&attempt, io::Error::from_raw_os_error(code)));
     match cause.kind() {
-        IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::ConnectionRefused => {
+        IoKind::UnexpectedEof | IoKind::ConnectionReset | IoKind::BrokenPipe | IoKind::ConnectionRefused => {
             error(ErrorKind::PeerLost)
         }
-        _ => system
-            .filter(|error| error.kind() == ErrorKind::Exhausted)
-            .unwrap_or_else(|| error(ErrorKind::Network)),
+        _ => system.filter(|error| error.kind() == ErrorKind::Exhausted).unwrap_or_else(|| {
+            error(ErrorKind::Network)
+                .with_hint("behind a firewall, set WEFTLINE_PORTS to ports that are open")
+        }),
     }
     .with_peer(peer)
 }

@@ -3,27 +3,29 @@
 //! Either rank may dial, and both may at once. The lower rank takes the first connection that it sees
 //! proven, writes one byte to it and closes any other. The higher rank takes the one with that byte.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags};
 use weftline_hal_core::net::EndpointOptions;
-use weftline_hal_core::{Error, Rank, Result};
-use weftline_hal_support::auth::{self, Handshake, Role};
+use weftline_hal_core::{Rank, Result};
+use weftline_hal_support::auth::{Handshake, Role};
+use weftline_hal_support::clock::Moment;
+use weftline_hal_support::sockets::{self, Caller, Dial, Proven, Scope, Socket, Way};
 
-use super::socket::Socket;
+use super::address::Address;
+use super::listener::{Inbox, MAX_STRANGERS};
 
-/// The most connections that may be unproven at once. Beyond that number the oldest is closed; a rank that is
-/// closed before it is proven dials again.
-const MAX_STRANGERS: usize = 128;
+const PURPOSE: &str = "tcp";
 const REDIAL: Duration = Duration::from_millis(10);
-const LISTENER: u64 = 0;
+/// How long a peer's host may be out of reach before a warning says so.
+const WARN_AFTER: Duration = Duration::from_secs(3);
+/// How long it may be out of reach of an endpoint that has no connection yet, which most likely means a firewall.
+const FIRST_PATIENCE: Duration = Duration::from_secs(8);
+/// The longest sleep while another endpoint may take in a connection for this one, and while one is expected.
+const SHARED_NAPS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(1)];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Progress {
@@ -33,154 +35,199 @@ enum Progress {
     Decided,
 }
 
+/// A connection that has yet to be chosen.
 struct Attempt {
     socket: Socket,
     /// None once the handshake has succeeded.
     handshake: Option<Handshake>,
-    /// Known from the start if this end dialled.
     peer: Option<Rank>,
 }
+
+/// This end's efforts to reach a peer.
+struct Quest {
+    peer: Rank,
+    dial: Option<Dial>,
+    /// When to start the next dial.
+    dial_at: Moment,
+    /// When the peer's host was last within reach, or the quest began.
+    reached: Moment,
+    patience: Duration,
+    has_warned: bool,
+}
+
+type Router = Box<dyn Fn(&[SocketAddr]) -> Vec<Way> + Send>;
 
 pub(super) struct Connector {
     rank: Rank,
     secret: [u8; 32],
-    listener: Socket,
-    pub address: SocketAddr,
+    inbox: Inbox,
+    router: Router,
+    pub address: Address,
     /// Every rank's, once known.
-    pub addresses: Vec<SocketAddr>,
-    epoll: OwnedFd,
+    pub addresses: Vec<Address>,
+    /// How long a peer's host may be out of reach, and how long once a connection has been made.
+    patience: [Duration; 2],
     progress: Vec<Progress>,
-    /// The attempts, by the key that `epoll` reports, which rises with time.
-    attempts: BTreeMap<u64, Attempt>,
-    last_key: u64,
-    dials: Vec<(Instant, Rank)>,
+    attempts: VecDeque<Attempt>,
+    quests: Vec<Quest>,
     /// The connections that have been made, and the reasons why others cannot be.
     pub outcomes: Vec<(Rank, io::Result<Socket>)>,
 }
 
 impl Connector {
-    pub fn new(options: &EndpointOptions) -> io::Result<Self> {
-        let (listener, address) = Socket::listen((options.local_address.to_canonical(), 0).into())?;
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
+    pub fn new(options: &EndpointOptions) -> Result<Self> {
+        let ip = options.local_address.to_canonical();
+        let scope = match options.nic.clone().filter(|name| options.interfaces.iter().any(|nic| nic.name == *name)) {
+            Some(name) => Scope::Interface(name),
+            None if options.offers_all_addresses => Scope::Everywhere,
+            None => Scope::Address(ip),
+        };
+        let (router, inbox) = (Box::new(scope.router()), Inbox::open(scope, options.ports.clone())?);
         Ok(Self {
             rank: options.rank,
             secret: options.secret,
-            listener,
-            address,
+            address: Address { token: inbox.token, candidates: sockets::candidates(inbox.bound(), Some(ip)) },
+            inbox,
+            router,
             addresses: Vec::new(),
-            epoll,
+            patience: [FIRST_PATIENCE.min(options.timeout / 2), options.outage],
             progress: vec![Progress::Unused; options.size],
-            attempts: BTreeMap::new(),
-            last_key: LISTENER,
-            dials: Vec::new(),
+            attempts: VecDeque::new(),
+            quests: Vec::new(),
             outcomes: Vec::new(),
         })
     }
 
-    /// Asks for a connection, unless that has been done.
-    pub fn want(&mut self, peer: Rank) {
-        if self.progress[peer.index()] == Progress::Unused {
+    /// Asks for a connection unless that has been done, and says whether it had not.
+    pub fn want(&mut self, peer: Rank) -> bool {
+        let is_new = self.progress[peer.index()] == Progress::Unused;
+        if is_new {
+            let (now, patience) = (Moment::now(), self.patience[0]);
             self.progress[peer.index()] = Progress::Wanted;
-            self.dials.push((Instant::now(), peer));
+            self.quests.push(Quest {
+                peer,
+                dial: None,
+                dial_at: now,
+                reached: now,
+                patience,
+                has_warned: false,
+            });
         }
+        is_new
     }
 
-    /// When [`Self::step`] is due even if the descriptor is not readable.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.dials.iter().map(|(at, _)| *at).min()
+    /// Lets a pair connect again, once its connection has been put aside.
+    pub fn forget(&mut self, peer: Rank) {
+        self.progress[peer.index()] = Progress::Unused;
     }
 
-    /// Turns new connections away, even if a forked child has the listener.
-    pub fn close(&self) {
-        self.listener.shut(rustix::net::Shutdown::Both);
+    /// The descriptors that are ready when [`Self::step`] has something to do.
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let dials = self.quests.iter().filter_map(|quest| quest.dial.as_ref()).flat_map(Dial::interests);
+        let attempts = self.attempts.iter().map(|attempt| PollFd::new(&attempt.socket, PollFlags::IN));
+        dials.chain(attempts).chain([PollFd::new(&self.inbox, PollFlags::IN)])
+    }
+
+    /// When [`Self::step`] is due even if no descriptor is ready.
+    pub fn deadline(&self) -> Option<Moment> {
+        let is_expecting = usize::from(!self.quests.is_empty());
+        let due = |quest: &Quest| quest.dial.as_ref().map_or(Some(quest.dial_at), Dial::deadline);
+        let look = self.inbox.is_shared().then(|| Moment::after(SHARED_NAPS[is_expecting]));
+        self.quests.iter().filter_map(due).chain(look).min()
     }
 
     /// Does what can be done now.
     pub fn step(&mut self) -> Result<()> {
-        let mut events = [MaybeUninit::uninit(); 64];
-        let events = match epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) {
-            Ok((events, _)) => events,
-            Err(Errno::INTR) => &mut [],
-            Err(cause) => return Err(Error::system("polling for TCP connections", cause)),
+        for socket in self.inbox.take()? {
+            let handshake = Handshake::new(Role::Acceptor, &self.secret, PURPOSE, self.rank.0)?;
+            self.attempts.push_back(Attempt { socket, handshake: Some(handshake), peer: None });
+            if self.attempts.len() > 2 * self.progress.len() + MAX_STRANGERS {
+                self.attempts.pop_front();
+            }
+        }
+        self.advance_attempts();
+        for mut quest in std::mem::take(&mut self.quests) {
+            if self.progress[quest.peer.index()] == Progress::Wanted {
+                match self.pursue(&mut quest) {
+                    Ok(()) => self.quests.push(quest),
+                    Err(cause) => self.decide(quest.peer, Err(cause)),
+                }
+            }
+        }
+        self.advance_attempts();
+        Ok(())
+    }
+
+    /// Dials, unless an attempt may yet be the chosen one. An error is final.
+    fn pursue(&mut self, quest: &mut Quest) -> io::Result<()> {
+        let (peer, now) = (quest.peer, Moment::now());
+        // A proven attempt may hold all that a rank sent before it closed.
+        if self.has_attempt(peer) {
+            (quest.dial_at, quest.reached) = (now + REDIAL, now);
+        }
+        if quest.dial.is_none() && now < quest.dial_at {
+            return Ok(());
+        }
+        let Address { token, candidates } = &self.addresses[peer.index()];
+        let caller = Caller {
+            secret: self.secret,
+            purpose: PURPOSE,
+            name: self.rank.0,
+            preface: Some(*token),
+            keep_alive: None,
         };
-        for event in events {
-            match event.data.u64() {
-                LISTENER => {
-                    self.accept().map_err(|cause| Error::system("accepting a TCP connection", cause))?
-                }
-                key => self.advance(key),
-            }
+        let dial = quest.dial.get_or_insert_with(|| Dial::new((self.router)(candidates), caller));
+        let outcome = dial.advance();
+        if dial.is_connected() {
+            quest.reached = now;
         }
-        let now = Instant::now();
-        while let Some(index) = self.dials.iter().position(|(at, _)| *at <= now) {
-            let (_, peer) = self.dials.swap_remove(index);
-            if self.progress[peer.index()] == Progress::Wanted && !self.has_attempt(peer) {
-                let socket = Socket::connect(self.addresses[peer.index()]).map_err(io::Error::from);
-                if let Err(cause) = socket.and_then(|socket| self.begin(socket, Some(peer))) {
-                    self.decide(peer, Err(cause));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn accept(&mut self) -> io::Result<()> {
-        // A few at a time, so that handshakes finish before newcomers push them out.
-        for accepted in 0..MAX_STRANGERS / 8 {
-            let mut strangers = self.attempts.iter().filter(|(_, attempt)| attempt.peer.is_none());
-            let oldest = strangers.next().map(|(key, _)| *key);
-            let is_crowded = strangers.count() + 1 >= MAX_STRANGERS;
-            match self.listener.accept() {
-                Ok(socket) => {
-                    oldest.filter(|_| is_crowded).and_then(|key| self.remove(key));
-                    self.begin(socket, None)?;
-                }
-                // Linux reports a lack of descriptors even when nobody is waiting.
-                Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS))
-                    if accepted == 0 =>
-                {
-                    return oldest.and_then(|key| self.remove(key)).map(drop).ok_or(cause.into());
-                }
-                Err(_) => break,
-            }
-        }
-        Ok(())
-    }
-
-    fn begin(&mut self, socket: Socket, peer: Option<Rank>) -> io::Result<()> {
-        let role = if peer.is_some() { Role::Dialer } else { Role::Acceptor };
-        let handshake = Handshake::new(role, &self.secret, "tcp", self.rank.0).map_err(io::Error::other)?;
-        self.last_key += 1;
-        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        epoll::add(&self.epoll, &socket, EventData::new_u64(self.last_key), flags)?;
-        self.attempts.insert(self.last_key, Attempt { socket, handshake: Some(handshake), peer });
-        Ok(())
-    }
-
-    fn advance(&mut self, key: u64) {
-        let Some(attempt) = self.attempts.get_mut(&key) else { return };
-        let outcome = attempt.advance(self.rank, &self.progress);
-        if matches!(&outcome, Err(cause) if cause.kind() == ErrorKind::WouldBlock) {
-            return;
-        }
-        let Some(Attempt { socket, peer: Some(peer), .. }) = self.remove(key) else { return };
+        let (is_refused, out_of_reach) = (dial.was_refused_everywhere(), now - quest.reached);
         match outcome {
-            Ok(()) => self.decide(peer, Ok(socket)),
-            // Another attempt may be the chosen one, and hold all that a rank sent before it closed.
-            Err(cause) if is_final(&cause) && !self.has_attempt(peer) => self.decide(peer, Err(cause)),
-            Err(_) => self.dials.push((Instant::now() + REDIAL, peer)),
+            Ok(None) if out_of_reach > quest.patience => return Err(dial.failure()),
+            Ok(None) => return Ok(()),
+            Ok(Some(Proven { name, .. })) if name != peer.0 => {
+                return Err(io::Error::new(ErrorKind::InvalidData, "another rank answered"));
+            }
+            Ok(Some(Proven { socket, .. })) => {
+                self.attempts.push_back(Attempt { socket, handshake: None, peer: Some(peer) });
+            }
+            Err(cause) if sockets::is_exhaustion(&cause) || out_of_reach > quest.patience => {
+                return Err(cause);
+            }
+            Err(_) if self.has_attempt(peer) => {}
+            // The listener outlives the endpoint, and then answers with something that is no handshake.
+            Err(cause) if is_refused && cause.kind() == ErrorKind::InvalidData => {
+                return Err(io::Error::new(ErrorKind::ConnectionRefused, "it has closed its endpoint"));
+            }
+            Err(cause) if is_refused => return Err(cause),
+            Err(cause) => {
+                if out_of_reach > WARN_AFTER && !std::mem::replace(&mut quest.has_warned, true) {
+                    tracing::warn!(
+                        "{} cannot connect to {peer} over TCP, and keeps trying: {cause}",
+                        self.rank
+                    );
+                }
+            }
         }
+        (quest.dial, quest.dial_at) = (None, now + (out_of_reach / 8).clamp(REDIAL, 20 * REDIAL));
+        Ok(())
     }
 
     fn has_attempt(&self, peer: Rank) -> bool {
-        self.attempts.values().any(|attempt| attempt.peer == Some(peer))
+        self.attempts.iter().any(|attempt| attempt.peer == Some(peer))
     }
 
-    fn remove(&mut self, key: u64) -> Option<Attempt> {
-        let attempt = self.attempts.remove(&key)?;
-        let _ = epoll::delete(&self.epoll, &attempt.socket);
-        Some(attempt)
+    fn advance_attempts(&mut self) {
+        for mut attempt in std::mem::take(&mut self.attempts) {
+            match attempt.advance(self.rank, &self.progress) {
+                Ok(peer) => {
+                    self.patience[0] = self.patience[1];
+                    self.decide(peer, Ok(attempt.socket));
+                }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => self.attempts.push_back(attempt),
+                Err(_) => {}
+            }
+        }
     }
 
     fn decide(&mut self, peer: Rank, outcome: io::Result<Socket>) {
@@ -192,32 +239,16 @@ impl Connector {
 
 impl Attempt {
     /// Succeeds when this is the pair's connection.
-    fn advance(&mut self, rank: Rank, progress: &[Progress]) -> io::Result<()> {
+    fn advance(&mut self, rank: Rank, progress: &[Progress]) -> io::Result<Rank> {
         if let Some(handshake) = &mut self.handshake {
-            let name = Rank(handshake.advance(&mut self.socket)?.ok_or(ErrorKind::WouldBlock)?);
-            if name == rank || name.index() >= progress.len() || self.peer.is_some_and(|peer| peer != name) {
-                return Err(io::Error::new(ErrorKind::InvalidData, "another rank answered"));
-            }
-            (self.handshake, self.peer) = (None, Some(name));
+            self.peer = Some(Rank(handshake.advance(&mut self.socket)?.ok_or(ErrorKind::WouldBlock)?));
+            self.handshake = None;
         }
-        match self.peer {
-            Some(peer) if progress[peer.index()] == Progress::Decided => {
-                Err(ErrorKind::ConnectionAborted.into())
-            }
-            Some(peer) if rank < peer => self.socket.write_all(&[1]),
-            _ => self.socket.read_exact(&mut [0]),
-        }
-    }
-}
-
-fn is_final(cause: &io::Error) -> bool {
-    use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-    auth::is_refusal(cause) || matches!(cause.kind(), HostUnreachable | NetworkUnreachable | TimedOut)
-}
-
-/// Readable when [`Connector::step`] has something to do.
-impl AsFd for Connector {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        let is_open = |peer: &Rank| {
+            *peer != rank && progress.get(peer.index()).is_some_and(|&so_far| so_far != Progress::Decided)
+        };
+        let peer = self.peer.filter(is_open).ok_or(ErrorKind::ConnectionAborted)?;
+        if rank < peer { self.socket.write_all(&[1]) } else { self.socket.read_exact(&mut [0]) }
+            .map(|()| peer)
     }
 }

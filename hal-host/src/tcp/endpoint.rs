@@ -1,6 +1,5 @@
 //! The endpoint: checks requests, and hands them to their peers.
 
-use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use weftline_hal_core::net::{Completion, Endpoint, EndpointOptions, Loan, Reques
 use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
+use super::address::Address;
 use super::message::Message;
 use super::reactor::Reactor;
 
@@ -27,9 +27,7 @@ impl TcpEndpoint {
         if local_address.is_unspecified() {
             return Err(Error::invalid(format!("other ranks cannot connect to {local_address}")));
         }
-        let reactor = Reactor::new(options)
-            .map_err(|cause| Error::system(format_args!("listening for TCP on {local_address}"), cause))?;
-        Ok(Self { rank, size, reactor })
+        Ok(Self { rank, size, reactor: Reactor::new(options)? })
     }
 
     fn check(&self, peer: Option<Rank>, request: Request, loan: Option<Loan>) -> Result<Message> {
@@ -81,8 +79,7 @@ impl Endpoint for TcpEndpoint {
             return Err(Error::invalid(format!("{} addresses for {} ranks", addresses.len(), self.size)));
         }
         let parse = |(bytes, rank): (&Vec<u8>, u32)| {
-            let address = str::from_utf8(bytes).ok().and_then(|text| text.parse::<SocketAddr>().ok());
-            address.ok_or_else(|| {
+            Address::parse(bytes).ok_or_else(|| {
                 Error::invalid(format!("rank {rank} has no TCP address")).with_peer(Rank(rank))
             })
         };

@@ -22,6 +22,8 @@ impl Header {
     pub const ASK: u16 = 2;
     /// Receives have been started for the messages with numbers below `value`.
     pub const GRANT: u16 = 3;
+    /// The stream goes on with the pair's [next connection](super::parking).
+    pub const PARK: u16 = 4;
 }
 
 /// Whether one wrapping count is past another.

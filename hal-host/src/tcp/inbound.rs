@@ -66,7 +66,7 @@ impl Peer {
     /// Takes in what has arrived. An error, the end of the stream included, ends the connection.
     pub(super) fn read(&mut self, buffer: &mut [u8], context: &mut Context) -> io::Result<()> {
         for _ in 0..READS {
-            let Some(socket) = &mut self.socket else { break };
+            let Some(socket) = self.socket.as_mut().filter(|_| !self.parking.has_heard) else { break };
             let stashing = self.inbound.body.as_mut().filter(|body| body.receive.is_none());
             let buffer = &mut buffer[..if stashing.is_some() { BUFFER } else { LOOKAHEAD }];
             if let Some(body) = stashing.filter(|body| body.patience > 0) {
@@ -136,6 +136,14 @@ impl Peer {
         self.outbound.peer_read = read;
         match kind {
             Header::GRANT => self.grant(tag, value),
+            Header::PARK => {
+                // A peer that closed since it asked will never answer.
+                if self.is_deaf {
+                    return Err(io::ErrorKind::ConnectionReset.into());
+                }
+                self.parking.has_heard = true;
+                self.park();
+            }
             Header::ASK => {
                 self.receiving.entry(tag).or_default().note_asked();
                 self.offer(tag, context);

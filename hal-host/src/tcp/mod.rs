@@ -2,19 +2,22 @@
 //!
 //! A pair of ranks shares one authenticated connection, which the [connector] makes when either first
 //! needs it. It carries [frames](header) of all tags. Each tag is a [flow] with credits of its own, so
-//! the connection is always read to its end and no tag waits behind another.
+//! the connection is always read to its end and no tag waits behind another. A process's endpoints share one
+//! [listener], and [park](parking) idle connections when descriptors grow scarce.
 
+mod address;
 mod closing;
 mod connector;
 mod endpoint;
 mod flow;
 mod header;
 mod inbound;
+mod listener;
 mod message;
 mod outbound;
+mod parking;
 mod peer;
 mod reactor;
-mod socket;
 #[cfg(test)]
 mod tests;
 

@@ -10,10 +10,10 @@ use std::io::IoSlice;
 use rustix::io::{Errno, Result};
 use weftline_hal_core::net::Completion;
 use weftline_hal_core::{Bytes, Rank};
+use weftline_hal_support::sockets::Socket;
 
 use super::header::Header;
 use super::message::Message;
-use super::socket::Socket;
 
 /// A quarter of Linux's initial receive window.
 const SURELY_FITS: u32 = 16 << 10;
@@ -51,6 +51,8 @@ pub(super) struct Outbound {
     settled: u64,
     /// How much of the stream the peer is known to have read, wrapping.
     pub peer_read: u32,
+    /// Whether the connection's last frame has been written, so that the others wait for the next connection.
+    pub is_held: bool,
 }
 
 impl Outbound {
@@ -66,8 +68,9 @@ impl Outbound {
         self.frames.insert(begun + grants.count(), Frame { header, request: None });
     }
 
+    /// Whether there are frames for the present connection.
     pub fn has_frames(&self) -> bool {
-        !self.frames.is_empty()
+        !self.frames.is_empty() && !self.is_held
     }
 
     pub fn is_settling(&self) -> bool {
@@ -83,7 +86,9 @@ impl Outbound {
         while self.has_frames() {
             let mut slices = [IoSlice::new(&[]); 3 * BATCH];
             let (mut used, mut offered) = (0, 0);
-            for slice in self.frames.iter().take(BATCH).flat_map(Frame::slices) {
+            let last = self.frames.iter().take(BATCH).position(|frame| frame.header.kind == Header::PARK);
+            for slice in self.frames.iter().take(last.map_or(BATCH, |last| last + 1)).flat_map(Frame::slices)
+            {
                 slices[used] = IoSlice::new(slice);
                 (used, offered) = (used + 1, offered + slice.len());
             }
@@ -107,6 +112,7 @@ impl Outbound {
         self.partial += count;
         while let Some(frame) = self.frames.pop_front_if(|frame| frame.size() <= self.partial) {
             self.partial -= frame.size();
+            self.is_held = frame.header.kind == Header::PARK;
             let end = self.written - self.partial as u64;
             self.unsettled.extend(frame.request.map(|send| (end, send.token, send.size)));
         }
@@ -119,6 +125,16 @@ impl Outbound {
         }
         let fits = (self.written as u32).wrapping_sub(self.peer_read) <= SURELY_FITS;
         let safe = if fits { self.written } else { self.written.saturating_sub(socket.unsent()) };
+        self.settle_up_to(safe, peer, finished);
+    }
+
+    /// Goes on after a parked connection. Its peer writes no more to it, so nothing can undo what this end wrote.
+    pub fn resume(&mut self, peer: Rank, finished: &mut Vec<Completion>) {
+        self.settle_up_to(self.written, peer, finished);
+        self.is_held = false;
+    }
+
+    fn settle_up_to(&mut self, safe: u64, peer: Rank, finished: &mut Vec<Completion>) {
         while let Some((end, token, size)) = self.unsettled.pop_front_if(|(end, ..)| *end <= safe) {
             self.settled = end;
             finished.push(Completion { token, peer, size });

@@ -6,13 +6,14 @@ use std::io;
 use rustix::io::Errno;
 use weftline_hal_core::Rank;
 use weftline_hal_core::net::Completion;
+use weftline_hal_support::sockets::Socket;
 
 use super::flow::{Receiving, Sending};
 use super::header::Header;
 use super::inbound::{Inbound, completion};
 use super::message::Message;
 use super::outbound::Outbound;
-use super::socket::Socket;
+use super::parking::Parking;
 
 /// What all peers share.
 #[derive(Default)]
@@ -38,6 +39,7 @@ pub(super) struct Peer {
     pub socket: Option<Socket>,
     /// Why there will be no more traffic.
     pub closed: Option<io::Error>,
+    pub parking: Parking,
     pub inbound: Inbound,
     pub outbound: Outbound,
     pub receiving: BTreeMap<u16, Receiving>,
@@ -47,7 +49,7 @@ pub(super) struct Peer {
     /// Whether the reports leave even if there is no frame to carry them.
     is_report_urgent: bool,
     /// Whether the socket has refused a write for good. Reading goes on to the end of the stream.
-    is_deaf: bool,
+    pub is_deaf: bool,
 }
 
 impl Peer {
@@ -112,7 +114,8 @@ impl Peer {
     }
 
     pub fn wants_to_write(&self) -> bool {
-        self.socket.is_some() && !self.is_deaf && (self.is_report_urgent || self.outbound.has_frames())
+        let is_open = self.socket.is_some() && !self.is_deaf && !self.outbound.is_held;
+        is_open && (self.is_report_urgent || self.outbound.has_frames())
     }
 
     /// Writes what the socket will take, and completes what can be completed.
@@ -132,7 +135,7 @@ impl Peer {
                 }
             }
             match self.outbound.write(socket) {
-                Err(Errno::PIPE | Errno::CONNRESET) => self.is_deaf = true,
+                Err(Errno::PIPE | Errno::CONNRESET) if !self.parking.has_heard => self.is_deaf = true,
                 outcome => outcome?,
             }
         }

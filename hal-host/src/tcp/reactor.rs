@@ -9,12 +9,14 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use weftline_hal_core::net::EndpointOptions;
 use weftline_hal_core::{Error, Rank, Result};
+use weftline_hal_support::clock::Moment;
+use weftline_hal_support::sockets::{self, Socket};
 
 use super::closing;
 use super::connector::Connector;
 use super::inbound::BUFFER;
+use super::parking::{self, Counted, Parking};
 use super::peer::{Context, Peer};
-use super::socket::Socket;
 
 /// How many connections are simply read in every turn. For so few that beats asking `epoll` first.
 const DIRECT: usize = 2;
@@ -32,6 +34,10 @@ struct Slot {
     is_blocked: bool,
     /// The last turn after which a send was written at once.
     sent_in: u64,
+    /// Whether there has been a request since the last look for idle connections.
+    is_in_use: bool,
+    /// Present while there is a connection to another rank.
+    counted: Option<Counted>,
 }
 
 pub(super) struct Reactor {
@@ -42,18 +48,20 @@ pub(super) struct Reactor {
     /// By rank, and then the sending end of this rank's connection to itself.
     slots: Vec<Option<Box<Slot>>>,
     direct: Vec<usize>,
-    epoll: OwnedFd,
+    /// Present while it watches a socket.
+    epoll: Option<OwnedFd>,
     in_epoll: usize,
     /// The slots with something to write or to settle.
     active: Vec<usize>,
     buffer: Box<[u8]>,
     connector_due: Instant,
+    parking_due: Instant,
     turns: u64,
     pid: u32,
 }
 
 impl Reactor {
-    pub fn new(options: &EndpointOptions) -> io::Result<Self> {
+    pub fn new(options: &EndpointOptions) -> Result<Self> {
         Ok(Self {
             connector: Connector::new(options)?,
             context: Context::default(),
@@ -61,31 +69,28 @@ impl Reactor {
             rank: options.rank,
             slots: std::iter::repeat_with(|| None).take(options.size + 1).collect(),
             direct: Vec::new(),
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            epoll: None,
             in_epoll: 0,
             active: Vec::new(),
             buffer: vec![0; BUFFER].into(),
             connector_due: Instant::now(),
+            parking_due: Instant::now(),
             turns: 1,
             pid: std::process::id(),
         })
     }
 
-    /// The peer in a slot, to which a connection is started if this is its first use.
+    /// The peer in a slot, for a request.
     pub fn peer(&mut self, index: usize) -> Result<(&mut Peer, &mut Context)> {
         let (own, last) = (self.rank.index(), self.slots.len() - 1);
-        if self.slots[index].is_none() {
-            if index == own || index == last {
-                let ends =
-                    Socket::pair().map_err(|cause| Error::system("connecting a rank to itself", cause))?;
-                self.install(own, Ok(ends.0));
-                self.install(last, Ok(ends.1));
-            } else {
-                self.connector.want(Rank(index as u32));
-                self.connector_due = Instant::now();
-            }
+        if self.slots[index].is_none() && (index == own || index == last) {
+            let ends = Socket::pair().map_err(|cause| Error::system("connecting a rank to itself", cause))?;
+            self.install(own, Ok(ends.0));
+            self.install(last, Ok(ends.1));
         }
-        Ok((&mut slot(&mut self.slots, index, self.rank).peer, &mut self.context))
+        let slot = slot(&mut self.slots, index, self.rank);
+        slot.is_in_use = true;
+        Ok((&mut slot.peer, &mut self.context))
     }
 
     /// The rank with the oldest message for a receive from any rank.
@@ -109,9 +114,11 @@ impl Reactor {
         let slot = slot(&mut self.slots, index, self.rank);
         if let Some(cause) = &slot.peer.closed {
             if self.failure.is_none() && slot.peer.is_needed() {
-                let address = self.connector.addresses.get(slot.peer.rank.index());
-                let place = address.map_or_else(String::new, |address| format!(" at {address}"));
-                self.failure = Some(closing::explain(slot.peer.rank, &place, cause).on_rank(self.rank));
+                self.failure = Some(closing::explain(slot.peer.rank, cause).on_rank(self.rank));
+            }
+        } else if slot.peer.socket.is_none() {
+            if slot.peer.is_needed() && self.connector.want(slot.peer.rank) {
+                self.connector_due = Instant::now();
             }
         } else if slot.has_work() && !std::mem::replace(&mut slot.is_active, true) {
             self.active.push(index);
@@ -130,6 +137,10 @@ impl Reactor {
             while let Some((rank, outcome)) = self.connector.outcomes.pop() {
                 self.install(rank.index(), outcome);
             }
+            if now >= self.parking_due {
+                self.parking_due = now + parking::LOOK_EVERY;
+                self.park_idle();
+            }
         }
         // Writing comes first for what the caller has queued, and again for what reading releases.
         self.flush_active(true);
@@ -137,8 +148,8 @@ impl Reactor {
             self.read(self.direct[position]);
         }
         let mut events = [MaybeUninit::uninit(); 64];
-        if self.in_epoll > 0
-            && let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
+        if let Some(epoll) = &self.epoll
+            && let Ok((events, _)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
         {
             events.iter().for_each(|event| self.read(event.data.u64() as usize));
         }
@@ -151,19 +162,20 @@ impl Reactor {
             return;
         }
         if let Some(deadline) = self.connector.deadline() {
-            limit = limit.min(deadline.saturating_duration_since(Instant::now()));
+            limit = limit.min(deadline.remaining());
         }
         if used(&self.slots, &self.active).any(|slot| slot.peer.outbound.is_settling()) {
             limit = limit.min(QUEUE_PERIOD);
         }
-        let mut watched: [_; 2 + DIRECT] = std::array::from_fn(|_| PollFd::new(&self.epoll, PollFlags::IN));
-        watched[0] = PollFd::new(&self.connector, PollFlags::IN);
-        for (entry, slot) in watched[2..].iter_mut().zip(used(&self.slots, &self.direct)) {
+        let mut watched = Vec::from_iter(self.connector.interests());
+        let connecting = watched.len();
+        watched.extend(self.epoll.iter().map(|epoll| PollFd::new(epoll, PollFlags::IN)));
+        for slot in used(&self.slots, &self.direct) {
             let flags = if slot.is_blocked { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-            slot.peer.socket.iter().for_each(|socket| *entry = PollFd::new(socket, flags));
+            watched.extend(slot.peer.socket.iter().map(|socket| PollFd::new(socket, flags)));
         }
-        let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
-        if !watched[0].revents().is_empty() || self.connector.deadline().is_some() {
+        let ready = sockets::wait(watched, Some(Moment::after(limit)));
+        if ready[..connecting].contains(&true) || !ready.contains(&true) {
             self.connector_due = Instant::now();
         }
     }
@@ -171,17 +183,44 @@ impl Reactor {
     fn install(&mut self, index: usize, outcome: io::Result<Socket>) {
         let slot = slot(&mut self.slots, index, self.rank);
         let outcome = outcome.and_then(|socket| {
+            if socket.peer_address().is_some_and(|address| address.ip().is_loopback()) {
+                // Nothing can congest here, so a default that paces, such as BBR, would only add timers.
+                let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+            }
             if self.direct.len() < DIRECT {
                 self.direct.push(index);
             } else {
-                epoll::add(&self.epoll, &socket, EventData::new_u64(index as u64), EventFlags::IN)?;
+                let epoll =
+                    self.epoll.take().map_or_else(|| epoll::create(epoll::CreateFlags::CLOEXEC), Ok)?;
+                epoll::add(
+                    self.epoll.insert(epoll),
+                    &socket,
+                    EventData::new_u64(index as u64),
+                    EventFlags::IN,
+                )?;
                 slot.interest = Some(EventFlags::IN);
                 self.in_epoll += 1;
             }
-            slot.peer.socket = Some(socket);
+            (slot.peer.socket, slot.is_in_use) = (Some(socket), true);
+            slot.counted = (slot.peer.rank != self.rank).then(Counted::new);
             Ok(())
         });
         self.conclude(index, outcome);
+    }
+
+    fn park_idle(&mut self) {
+        if !parking::is_due() {
+            return;
+        }
+        for index in 0..self.slots.len() {
+            if let Some(slot) = self.slots[index].as_mut().filter(|slot| slot.counted.is_some())
+                && !std::mem::take(&mut slot.is_in_use)
+                && !slot.peer.is_needed()
+            {
+                slot.peer.park();
+                self.note_request(index);
+            }
+        }
     }
 
     fn read(&mut self, index: usize) {
@@ -209,29 +248,39 @@ impl Reactor {
         let mut outcome = slot.peer.flush(&mut self.context.finished);
         slot.is_blocked = slot.peer.wants_to_write();
         let wanted = if slot.is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-        if let (Some(interest), Some(socket)) = (&mut slot.interest, &slot.peer.socket)
+        if let (Some(interest), Some(socket), Some(epoll)) =
+            (&mut slot.interest, &slot.peer.socket, &self.epoll)
             && std::mem::replace(interest, wanted) != wanted
         {
-            let changed = epoll::modify(&self.epoll, socket, EventData::new_u64(index as u64), wanted);
+            let changed = epoll::modify(epoll, socket, EventData::new_u64(index as u64), wanted);
             outcome = outcome.and(changed.map_err(Into::into));
         }
         self.conclude(index, outcome);
     }
 
-    /// Closes a connection whose use has failed, and follows up either way.
+    /// Closes a connection that is parked or whose use has failed, and follows up either way.
     fn conclude(&mut self, index: usize, outcome: io::Result<()>) {
-        if let Err(cause) = outcome {
-            let slot = slot(&mut self.slots, index, self.rank);
-            if let Some(socket) = slot.peer.socket.take() {
+        let slot = slot(&mut self.slots, index, self.rank);
+        if outcome.is_err() || slot.peer.is_parked() {
+            let Slot { peer, interest, counted, .. } = slot;
+            if let Some(socket) = peer.socket.take() {
                 // The peer may have closed because it has all that was sent.
-                slot.peer.outbound.settle(&socket, slot.peer.rank, &mut self.context.finished);
-                if slot.interest.take().is_some() {
-                    let _ = epoll::delete(&self.epoll, &socket);
+                peer.outbound.settle(&socket, peer.rank, &mut self.context.finished);
+                if let (Some(_), Some(epoll)) = (interest.take(), &self.epoll) {
+                    let _ = epoll::delete(epoll, &socket);
                     self.in_epoll -= 1;
                 }
             }
+            self.epoll.take_if(|_| self.in_epoll == 0);
             self.direct.retain(|&each| each != index);
-            slot.peer.closed = Some(cause);
+            (*counted, peer.parking) = (None, Parking::default());
+            match outcome {
+                Ok(()) => {
+                    peer.outbound.resume(peer.rank, &mut self.context.finished);
+                    self.connector.forget(peer.rank);
+                }
+                Err(cause) => peer.closed = Some(cause),
+            }
         }
         self.note_request(index);
     }
@@ -243,7 +292,6 @@ impl Drop for Reactor {
         if self.pid != std::process::id() {
             return;
         }
-        self.connector.close();
         let peers = self.slots.iter_mut().flatten().map(|slot| &mut slot.peer);
         let peers = peers.filter(|peer| peer.rank != self.rank);
         closing::close(peers, &mut self.buffer);
@@ -266,6 +314,8 @@ fn slot(slots: &mut [Option<Box<Slot>>], index: usize, own: Rank) -> &mut Slot {
             is_active: false,
             is_blocked: false,
             sent_in: 0,
+            is_in_use: false,
+            counted: None,
         })
     })
 }

@@ -246,9 +246,9 @@ fn a_closed_peer_is_an_error_only_when_needed() {
 #[test]
 fn strangers_and_other_jobs_get_nowhere() {
     let mut world = World::with(LOOPBACK, &[1, 1, 2]);
-    let address = String::from_utf8(world.endpoint(1).address()).unwrap();
+    let address = address::Address::parse(&world.endpoint(1).address()).unwrap().candidates[0];
     let _strangers = Vec::from_iter((0..200).map(|index| {
-        let mut stream = TcpStream::connect(&address).unwrap();
+        let mut stream = TcpStream::connect(address).unwrap();
         stream.write_all([&b""[..], b"", b"WEFT", b"GET / HTTP/1.1\r\n\r\n"][index % 4]).unwrap();
         stream
     }));

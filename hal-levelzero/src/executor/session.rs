@@ -66,6 +66,11 @@ impl ZeSession {
 }
 
 impl Session for ZeSession {
+    /// This backend records no work.
+    fn may_replay(&self) -> bool {
+        false
+    }
+
     /// Every launch reads the status as it starts, and every long wait does, so there is nobody to wake.
     fn alert(&self) {}
 

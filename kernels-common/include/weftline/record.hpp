@@ -22,10 +22,14 @@ constexpr u32 LEAST_MIRRORED = 32768u;
 constexpr u32 STREAMS = 8u;
 constexpr u32 ORDER_RECEIVE = 1u;
 constexpr u32 ORDER_PATIENT = 2u;
+constexpr u32 ORDER_TIMED = 16u;
 constexpr u32 ORDER_MIRRORED = 4u;
 constexpr u32 ORDER_LENT = 8u;
 constexpr u32 STALL_AFTER_NS = 50000000u;
 constexpr u32 STALL_PEER = 511u;
+constexpr u32 WAIT_SHIFT = 16u;
+constexpr u32 WAIT_STEP = 16u;
+constexpr u32 WAIT_SKEW = 65536u;
 constexpr u32 FAST_RANKS = 8u;
 constexpr u32 LL_WORDS = 512u;
 constexpr u32 LL_DEPTH = 4u;
@@ -69,7 +73,10 @@ constexpr u32 THEIRS = 48u;
 constexpr u32 GONE = 72u;
 constexpr u32 STALL = 1096u;
 constexpr u32 HOLD = 1120u;
-constexpr u32 END = 1128u;
+constexpr u32 WATCHED = 1128u;
+constexpr u32 WAITING = 1136u;
+constexpr u32 WAITED_FOR = 1144u;
+constexpr u32 END = 3192u;
 }
 
 namespace gate {
@@ -161,6 +168,8 @@ struct Work {
     u64 stride;
     // The length of all even parts together.
     u64 total;
+    // The longest that one wait may last, or 0 for the batch's timeout.
+    u64 timeout_ns;
     // The offset and count of each part, or 0 if the parts are even.
     u32 spans_at;
     // Two words for each local rank, which PEER_BUFFERS and PEER_COUNTS explain.
@@ -210,7 +219,7 @@ struct Work {
     // The logarithm of an element's size.
     u8 element_shift;
 };
-static_assert(sizeof(Work) == 168, "the host's size");
+static_assert(sizeof(Work) == 176, "the host's size");
 
 // A plan starts with one of these for each lane.
 struct Lane {
@@ -311,7 +320,7 @@ struct OneShotLaunch {
     // The peer's mailbox for this rank.
     u64 outboxes[8];
 };
-static_assert(sizeof(OneShotLaunch) == 448, "the host's size");
+static_assert(sizeof(OneShotLaunch) == 456, "the host's size");
 
 // The parameter of the fast path through a direct plan. Its lists are by local rank. All zeroes is no such plan.
 struct DirectLaunch {
@@ -330,7 +339,7 @@ struct DirectLaunch {
     // This rank's input and output, as the peer has mapped them.
     u64 views[8][2];
 };
-static_assert(sizeof(DirectLaunch) == 464, "the host's size");
+static_assert(sizeof(DirectLaunch) == 472, "the host's size");
 
 // The parameter of an interpreter that has the direct fast path, and takes short images by value.
 struct ImageLaunch {
@@ -343,7 +352,7 @@ struct ImageLaunch {
     // The image.
     u64 image[254];
 };
-static_assert(sizeof(ImageLaunch) == 2512, "the host's size");
+static_assert(sizeof(ImageLaunch) == 2520, "the host's size");
 
 // A transfer of the LL kernel, with the addresses of piece 0 and half 0.
 struct LlTransfer {
@@ -393,7 +402,7 @@ struct LlWork {
     // The moves, in order.
     LlStep steps[3];
 };
-static_assert(sizeof(LlWork) == 200, "the host's size");
+static_assert(sizeof(LlWork) == 208, "the host's size");
 
 // The parameter of the LL kernel.
 struct LlLaunch {

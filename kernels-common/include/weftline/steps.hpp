@@ -48,7 +48,7 @@ OUTLINE void post(const Piece& piece, Step step, const u64* items, Chunk chunk) 
         if (posts) {
             u32 offset = piece.envelope_at({items[2 * i]}, chunk);
             u64 flags = (message.receives() ? ORDER_RECEIVE : 0) | (work.flags & PATIENT ? ORDER_PATIENT : 0) |
-                        (piece.mirror_for(chunk) != 0 ? ORDER_MIRRORED : 0);
+                        (work.timeout_ns != 0 ? ORDER_TIMED : 0) | (piece.mirror_for(chunk) != 0 ? ORDER_MIRRORED : 0);
             if (work.flags & LENDS && chunk.position + u64(work.pieces) * chunk.length < work.longest) {
                 flags |= ORDER_LENT;
                 gpu::push<u64>(queue + offset + envelope::END, work.buffers[INPUT] + (chunk.position << work.element_shift));

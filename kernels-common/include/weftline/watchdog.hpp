@@ -61,6 +61,13 @@ INLINE bool agrees(Channel channel, const Header& header, u32 peer) {
     return false;
 }
 
+// Adds a wait to the counter at `address`. See hal-core's `WaitCounter`, in whose units the times are.
+INLINE void count_wait(u64 address, u32 start, u32 now) {
+    u64 word = gpu::poll<u64>(address);
+    u32 uncounted = now - u32(word), step = min(uncounted, now - start);
+    if (step >= WAIT_STEP && uncounted < 0 - WAIT_SKEW) gpu::push<u64>(address, ((word >> 32) + step) << 32 | now);
+}
+
 // A wait's state is one word, to spare registers in the loops that poll: 0 at first, and then the time of its start,
 // with the local rank that was last seen gone in the bits of STALL_PEER.
 constexpr u64 GIVE_UP = ~0ull;
@@ -88,6 +95,10 @@ INLINE u64 inspect(Channel channel, u64 state, u32 awaited) {
     u64 now = gpu::now_ns(batch.arena), start = (state == 0 ? now : state) & ~u64(STALL_PEER), waited = now - start - gpu::CLOCK_STEP;
     u32 blamed = absent != NOBODY ? absent : awaited;
     bool is_patient = work.flags & PATIENT;
+    if (!is_patient && u32(now >> WAIT_SHIFT) - u32(start >> WAIT_SHIFT) >= WAIT_STEP) {
+        count_wait(batch.status + status::WAITING, start >> WAIT_SHIFT, now >> WAIT_SHIFT);
+        if (blamed != NOBODY) count_wait(batch.status + status::WAITED_FOR + 8 * blamed, start >> WAIT_SHIFT, now >> WAIT_SHIFT);
+    }
     if (i64(waited) > i64(STALL_AFTER_NS)) {
         gpu::push<u64>(batch.status + status::STALL, work.signature[0] | u64(is_patient) << 56);
         gpu::push<u64>(batch.status + status::STALL + 8, work.signature[1]);
@@ -97,9 +108,11 @@ INLINE u64 inspect(Channel channel, u64 state, u32 awaited) {
     // A peer's last writes came before it was marked, so it is lost only if they are still missing at the next look.
     bool is_lost = lost != NOBODY && state != 0 && (state & STALL_PEER) == lost;
     // The network proxy knows whom a message is waiting for, so it gets a second to say so first.
-    bool is_late = !is_patient && i64(waited) > i64(batch.timeout_ns + (blamed == NOBODY ? SECOND : 0));
+    u64 limit = work.timeout_ns != 0 ? work.timeout_ns : batch.timeout_ns + (blamed == NOBODY ? SECOND : 0);
+    // The host's count leaves out the time for which its process was suspended. It is 0 if the host keeps none.
+    bool is_late = !is_patient && i64(waited) > i64(limit) && gpu::poll<u64>(batch.status + status::WATCHED) - 1 >= limit;
     if (!is_lost && !is_late) return start | lost;
-    report(channel, is_lost ? PEER_GONE : TIMEOUT, is_lost ? lost : blamed);
+    report(channel, is_lost ? PEER_GONE : TIMEOUT, is_lost ? lost : blamed, work.timeout_ns);
     return GIVE_UP;
 }
 

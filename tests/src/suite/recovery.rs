@@ -153,7 +153,6 @@ fn a_healthy_communicator_shrinks_and_stays_usable(suite: &Suite) -> Outcome {
 
 fn ranks_that_exclude_different_ranks_are_told(suite: &Suite) -> Outcome {
     let world = suite.setup(3).connect();
-    world.players[2].abort();
     world.each(|player| {
         if player.index < 2 {
             let outcome = player.shrink((player.index == 1).then_some(Rank(2)));

@@ -6,7 +6,8 @@
 use std::ffi::CStr;
 use std::ops::RangeInclusive;
 
-use weftline_hal_core::{Error, Result};
+use weftline_hal_core::{Bytes, Error, Result};
+use weftline_hal_support::files;
 
 use super::{LOOPBACK, Launch, Launcher, Root, Variables};
 
@@ -64,7 +65,8 @@ impl Layout {
     const NAME_AT: usize = 4;
 
     fn read(path: &str) -> Result<Self> {
-        let file = std::fs::read(path).map_err(|cause| Error::system("reading it", cause))?;
+        let file = files::read(path.as_ref(), Bytes::mib(256))
+            .map_err(|cause| Error::system("reading it", cause))?;
         match int(&file, 0) {
             Some(version) if !Self::VERSIONS.contains(&version) => Err(Error::unsupported(format!(
                 "it has version {version}, and {:?} are known",

@@ -3,7 +3,7 @@
 use weftline_hal_core::Result;
 use weftline_hal_support::nics::{self, MOST_RAILS};
 
-use super::paste::{Line, Table};
+use super::paste::{Line, MANGLED, Table};
 use super::{Link, LinkKind, Site, Topology, one_domain};
 
 /// The paths over PCIe, nearest first. The last two are names for a path that leaves the NUMA node.
@@ -23,9 +23,9 @@ pub(super) fn topology(table: &Table) -> Result<Topology> {
         };
         links.push(match link(word) {
             _ if from == to && ["X", "S"].contains(&word) => LinkKind::SameDevice.into(),
-            _ if from == to => return Err(problem("but a device's own entry is X or S")),
+            _ if from == to => return Err(problem("but a device's own entry is X or S").with_hint(MANGLED)),
             None => {
-                let known = format!("the entries are NV#, MDF, XL#, XL*, {}", PCIE.join(", "));
+                let known = format!("the entries are NV#, MDF, XL#, XL*, {}; {MANGLED}", PCIE.join(", "));
                 return Err(problem("which is no link").with_hint(known));
             }
             Some(_) if to < from && word != entry(to, from) => {
@@ -82,7 +82,7 @@ fn sites(table: &Table) -> Result<Vec<Site>> {
     let distances = |row: &Line| {
         let distance = |word: &String| {
             let distance = PCIE.iter().position(|path| path == word);
-            distance.ok_or_else(|| row.error(format_args!("{word:?} is no path to a NIC")))
+            distance.ok_or_else(|| row.error(format_args!("{word:?} is no path to a NIC")).with_hint(MANGLED))
         };
         row.words[first_nic..][..table.nics].iter().map(distance).collect::<Result<Vec<_>>>()
     };

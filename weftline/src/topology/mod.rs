@@ -12,11 +12,16 @@ mod presets;
 use std::path::Path;
 
 use strum::VariantNames;
+use weftline_collectives::MAX_RANKS;
 pub use weftline_hal_core::links::{Link, LinkKind};
 pub use weftline_hal_core::topology::{Conditions, Domain, Site, Topology};
-use weftline_hal_core::{Error, LocalRank, Rank, Result};
+use weftline_hal_core::{Bytes, Error, LocalRank, Rank, Result};
+use weftline_hal_support::files;
 
 pub use self::json::to_json;
+
+/// Enough for the most ranks that a job can have.
+const LONGEST_FILE: Bytes = Bytes::mib(256);
 
 /// The topology that `name` stands for: a preset, a file, or `Nx` before either for `N` such machines
 /// joined by a network.
@@ -45,6 +50,11 @@ fn parse_bytes(bytes: &[u8]) -> Result<Topology> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.trim_start().starts_with('{') {
         json::parse(&text)
+    } else if text.trim_start().starts_with("```")
+        && text.lines().any(|line| line.trim_start().starts_with('{'))
+    {
+        Err(Error::invalid("its JSON is in a Markdown fence")
+            .with_hint("remove the lines that start with ```"))
     } else {
         matrix::topology(&paste::find(&text)?)
     }
@@ -52,15 +62,15 @@ fn parse_bytes(bytes: &[u8]) -> Result<Topology> {
 
 fn read(path: &Path) -> Result<Topology> {
     let attempt = format!("reading the topology {}", path.display());
-    let bytes = std::fs::read(path).map_err(|cause| Error::system(&attempt, cause))?;
+    let bytes = files::read(path, LONGEST_FILE).map_err(|cause| Error::system(&attempt, cause))?;
     parse_bytes(&bytes).map_err(|error| error.during(attempt))
 }
 
 /// `count` copies of `machine`, each with hosts and link domains of its own.
 fn repeat(machine: &Topology, count: usize) -> Result<Topology> {
     let size = machine.size();
-    if !(1..=Topology::MAX_RANKS / size).contains(&count) {
-        let most = Topology::MAX_RANKS / size;
+    if !(1..=MAX_RANKS / size).contains(&count) {
+        let most = MAX_RANKS / size;
         return Err(Error::invalid(format!(
             "there can be 1 to {most} machines of {size} ranks, not {count}"
         )));

@@ -5,6 +5,10 @@ use weftline_hal_core::{Error, Result};
 /// What is left of the escape character in various pastes. The character may also be gone altogether.
 const ESCAPES: [&str; 7] = ["\u{1b}", "^[", "\\X1B", "\\033", "\\U001B", "\u{241b}", "\u{fffd}"];
 
+/// The remedy for a matrix that a terminal or an editor has changed.
+pub(super) const MANGLED: &str =
+    "if the paste has glued cells together or wrapped lines, redirect the command's output to a file";
+
 /// A matrix, as upper-case words.
 pub(super) struct Table {
     /// The GPUs' names. The matrix's first columns are the GPUs'.
@@ -56,6 +60,13 @@ pub(super) fn find(text: &str) -> Result<Table> {
             && header.words[0] == row.words[0]
     });
     let Some(first_row) = headers.next() else {
+        // Without its tabs a header runs into one word, and a row's name into its first entry.
+        let is_glued = |word: &String| {
+            word.split_once("GPU0").is_some_and(|(_, rest)| rest.starts_with(char::is_alphabetic))
+        };
+        if let Some(line) = lines.iter().find(|line| line.words.iter().any(is_glued)) {
+            return Err(line.error("its cells have no space between them").with_hint(MANGLED));
+        }
         let error = match lines.iter().find(|line| line.is_row() && !is_status(line)) {
             Some(row) => row.error("the line before this row is not a whole header of GPU names"),
             None => Error::invalid("it holds no matrix of GPUs"),
@@ -76,9 +87,9 @@ fn table(header: &Line, rest: &[Line]) -> Result<Table> {
         header.words.iter().take_while(|word| !["CPU", "NUMA"].contains(&word.as_str())).collect();
     let gpus: Vec<_> = columns.iter().copied().take_while(|word| is_gpu(word)).cloned().collect();
     if let Some(stray) = columns[gpus.len()..].iter().find(|word| is_gpu(word)) {
-        return Err(
-            header.error(format_args!("{} stands among the GPUs, before {stray}", columns[gpus.len()]))
-        );
+        return Err(header
+            .error(format_args!("{} stands among the GPUs, before {stray}", columns[gpus.len()]))
+            .with_hint(MANGLED));
     }
     let mut rows = vec![None; gpus.len()];
     let mut last = header;
@@ -88,15 +99,13 @@ fn table(header: &Line, rest: &[Line]) -> Result<Table> {
         }
         let name = &line.words[0];
         let Some(column) = gpus.iter().position(|gpu| gpu == name) else {
-            return Err(
-                line.error(format_args!("{name} has no column in the header on line {}", header.number))
-            );
+            return Err(line
+                .error(format_args!("{name} has no column in the header on line {}", header.number))
+                .with_hint(MANGLED));
         };
         if line.words.len() <= columns.len() {
             let cause = format!("{name} has {} of its {} entries", line.words.len() - 1, columns.len());
-            return Err(line
-                .error(cause)
-                .with_hint("if the terminal wrapped the line, redirect the output to a file"));
+            return Err(line.error(cause).with_hint(MANGLED));
         }
         if rows[column].replace(Line { number: line.number, words: line.words[1..].to_vec() }).is_some() {
             return Err(line.error(format_args!("{name} has a second row")));
@@ -104,7 +113,9 @@ fn table(header: &Line, rest: &[Line]) -> Result<Table> {
         last = line;
     }
     let rows = rows.into_iter().zip(&gpus).map(|(row, name)| {
-        row.ok_or_else(|| last.error(format_args!("the matrix ends here, with no row for {name}")))
+        row.ok_or_else(|| {
+            last.error(format_args!("the matrix ends here, with no row for {name}")).with_hint(MANGLED)
+        })
     });
     let has_numa = header.words[columns.len()..].starts_with(&["CPU", "AFFINITY", "NUMA"].map(String::from));
     Ok(Table { rows: rows.collect::<Result<_>>()?, nics: columns.len() - gpus.len(), has_numa, gpus })

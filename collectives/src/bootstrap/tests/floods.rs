@@ -22,7 +22,7 @@ fn what_a_rank_floods_arrives_before_its_goodbye_and_is_replayed() {
 fn ranks_that_leave_together_are_never_taken_for_dead() {
     for stride in [2, 3, 7, 9, 19] {
         let (stay, leave): (Vec<_>, Vec<_>) =
-            world(20).into_iter().partition(|each| (each.rank.0 + 1) % stride == 0);
+            world(20).into_iter().partition(|each| (each.rank().0 + 1) % stride == 0);
         let recorders: Vec<_> = stay.iter().map(Recorder::on).collect();
         let count = each(leave, drop).len();
         for recorder in &recorders {
@@ -43,13 +43,11 @@ fn ranks_that_leave_together_are_never_taken_for_dead() {
 fn a_handler_may_drop_its_own_bootstrap() {
     struct Quitter(Mutex<Option<Bootstrap>>);
     impl Handler for Quitter {
-        fn request(&self, _: Rank, _: &[u8], _: Vec<OwnedFd>) -> Result<Vec<u8>> {
-            Ok(Vec::new())
-        }
+        fn request(&self, _: Rank, _: &[u8], _: Vec<OwnedFd>, _: Reply) {}
         fn notice(&self, _: Rank, _: &[u8]) {}
         fn failed(&self, _: Error) {}
-        fn gone(&self, _: Rank, _: bool) {}
-        fn tick(&self) {
+        fn gone(&self, _: Rank, _: Fate) {}
+        fn tick(&self, _: Moment) {
             self.0.lock().unwrap().take();
         }
     }

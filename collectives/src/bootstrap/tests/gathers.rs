@@ -10,7 +10,7 @@ fn every_rank_gets_every_value_even_if_others_leave_at_once() {
     for size in [1, 2, 8, 19, 70] {
         each(world(size), |bootstrap| {
             for round in 0..3 {
-                let values = bootstrap.all_gather("numbers", bootstrap.rank.0 + round).unwrap();
+                let values = bootstrap.all_gather("numbers", bootstrap.rank().0 + round).unwrap();
                 assert_eq!(values, Vec::from_iter(round..round + size as u32));
             }
         });
@@ -20,7 +20,7 @@ fn every_rank_gets_every_value_even_if_others_leave_at_once() {
 #[test]
 fn values_may_be_larger_than_socket_buffers() {
     each(world(3), |bootstrap| {
-        let values = bootstrap.all_gather("large", vec![bootstrap.rank.0 as u8; 3 << 20]).unwrap();
+        let values = bootstrap.all_gather("large", vec![bootstrap.rank().0 as u8; 3 << 20]).unwrap();
         assert!(values.iter().zip(0..).all(|(value, rank)| *value == vec![rank; 3 << 20]));
     });
 }
@@ -28,7 +28,7 @@ fn values_may_be_larger_than_socket_buffers() {
 #[test]
 fn different_stages_are_a_mismatch() {
     each(world(3), |bootstrap| {
-        let stage = if bootstrap.rank.0 == 2 { "b" } else { "a" };
+        let stage = if bootstrap.rank().0 == 2 { "b" } else { "a" };
         assert_fails(bootstrap.all_gather(stage, ()), ErrorKind::Mismatch, "is at \"b\"");
     });
 }
@@ -48,10 +48,9 @@ fn a_rank_that_left_is_named() {
 fn a_late_rank_is_named_at_the_deadline() {
     let rendezvous = loopback();
     let timeout = Duration::from_secs(2);
-    let bootstraps = each(0..11, |rank| {
-        Bootstrap::join(JoinOptions { timeout, ..options(&rendezvous, rank, 11) }).unwrap()
-    });
-    each(bootstraps.iter().filter(|bootstrap| bootstrap.rank.0 != 8), |bootstrap| {
+    let bootstraps =
+        each(0..11, |rank| join(JoinOptions { timeout, ..options(&rendezvous, rank, 11) }).unwrap());
+    each(bootstraps.iter().filter(|bootstrap| bootstrap.rank().0 != 8), |bootstrap| {
         assert_fails(bootstrap.all_gather("x", ()), ErrorKind::Timeout, "waiting for rank 8 (host");
     });
 }
@@ -59,7 +58,7 @@ fn a_late_rank_is_named_at_the_deadline() {
 #[test]
 fn a_failure_ends_gathers_everywhere() {
     each(world(10), |bootstrap| {
-        if bootstrap.rank.0 == 9 {
+        if bootstrap.rank().0 == 9 {
             bootstrap.fail(Error::new(ErrorKind::Exhausted, "no memory"));
         } else {
             assert_fails(bootstrap.all_gather("x", ()), ErrorKind::Exhausted, "on rank 9: no memory");
@@ -88,9 +87,9 @@ fn requests_carry_descriptors_and_errors() {
 fn requests_to_another_host_use_tcp() {
     let mut bootstraps = world(2);
     let _recorder = Recorder::on(&bootstraps[1]);
-    let mut peers = bootstraps[0].peers.to_vec();
-    (peers[1].host, peers[1].unix_name) = (1, 0);
-    bootstraps[0].peers = peers.into();
+    let mut peers = bootstraps[0].peers().to_vec();
+    (peers[1].network, peers[1].node) = Default::default();
+    bootstraps[0].directory.peers = peers.into();
     let body = vec![7; 1 << 20];
     assert_eq!(bootstraps[0].request(Rank(1), &body, &[]).unwrap(), body);
     let refused = bootstraps[0].request(Rank(1), b"hi", &[std::io::stdin().as_fd()]);

@@ -24,8 +24,15 @@ fn options(rendezvous: &Rendezvous, rank: u32, size: usize) -> JoinOptions {
         size,
         timeout: PATIENT,
         patient: false,
+        silence: PATIENT,
         interface: None,
+        ports: None,
+        reporter: |_| Vec::new(),
     }
+}
+
+fn join(options: JoinOptions) -> Result<Bootstrap> {
+    Bootstrap::join(options, None)
 }
 
 fn loopback() -> Rendezvous {
@@ -45,7 +52,7 @@ pub(super) fn each<I: Send, T: Send>(
 
 fn world(size: usize) -> Vec<Bootstrap> {
     let rendezvous = loopback();
-    each(0..size as u32, |rank| Bootstrap::join(options(&rendezvous, rank, size)).unwrap())
+    each(0..size as u32, |rank| join(options(&rendezvous, rank, size)).unwrap())
 }
 
 #[track_caller]
@@ -87,12 +94,12 @@ impl Recorder {
 }
 
 impl Handler for Recorder {
-    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>) -> Result<Vec<u8>> {
+    fn request(&self, from: Rank, body: &[u8], descriptors: Vec<OwnedFd>, reply: Reply) {
         if body.is_empty() {
-            return Err(Error::invalid(format!("{from} asked nothing")));
+            return reply.send(Err(Error::invalid(format!("{from} asked nothing"))));
         }
         descriptors.into_iter().for_each(|fd| std::fs::File::from(fd).write_all(body).unwrap());
-        Ok(body.to_vec())
+        reply.send(Ok(body.to_vec()));
     }
 
     fn notice(&self, from: Rank, body: &[u8]) {
@@ -103,9 +110,9 @@ impl Handler for Recorder {
         self.record(Heard::Failed(error.kind()));
     }
 
-    fn gone(&self, rank: Rank, clean: bool) {
-        self.record(Heard::Gone(rank.0, clean));
+    fn gone(&self, rank: Rank, fate: Fate) {
+        self.record(Heard::Gone(rank.0, fate.is_clean()));
     }
 
-    fn tick(&self) {}
+    fn tick(&self, _: Moment) {}
 }

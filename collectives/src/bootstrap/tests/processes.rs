@@ -39,11 +39,11 @@ fn alone(work: impl FnOnce()) {
 
 /// A world whose `remote` ranks share another process, which runs `prepare` and then idles.
 fn split_world(size: u32, remote: &[u32], prepare: fn()) -> (Vec<Bootstrap>, Twin) {
-    let join = |id, ranks: &[u32]| {
-        each(ranks, |&rank| Bootstrap::join(options(&Rendezvous::Id(id), rank, size as usize)).unwrap())
+    let join_all = |id, ranks: &[u32]| {
+        each(ranks, |&rank| join(options(&Rendezvous::Id(id), rank, size as usize)).unwrap())
     };
     if let Ok(id) = std::env::var(PART) {
-        let bootstraps = join(id.parse().unwrap(), remote);
+        let bootstraps = join_all(id.parse().unwrap(), remote);
         let _recorders: Vec<_> = bootstraps.iter().map(Recorder::on).collect();
         each(&bootstraps, |bootstrap| bootstrap.all_gather("linked", ()).unwrap());
         prepare();
@@ -53,7 +53,7 @@ fn split_world(size: u32, remote: &[u32], prepare: fn()) -> (Vec<Bootstrap>, Twi
     }
     let id = UniqueId::loopback().unwrap();
     let twin = Twin::start(&id.to_string());
-    let bootstraps = join(id, &Vec::from_iter((0..size).filter(|rank| !remote.contains(rank))));
+    let bootstraps = join_all(id, &Vec::from_iter((0..size).filter(|rank| !remote.contains(rank))));
     for stage in ["linked", "prepared"] {
         each(&bootstraps, |bootstrap| bootstrap.all_gather(stage, ()).unwrap());
     }
@@ -129,8 +129,8 @@ fn a_thousand_communicators_leave_nothing_behind() {
             each(world(2), |bootstrap| bootstrap.all_gather("x", ()).unwrap());
         }
         // A joined thread takes a moment to leave the kernel's list.
-        let deadline = after(PATIENT);
-        while threads() > before.1 && Instant::now() < deadline {
+        let deadline = Moment::after(PATIENT);
+        while threads() > before.1 && !deadline.has_come() {
             std::thread::yield_now();
         }
         assert_eq!((open_descriptors().len(), threads()), before);

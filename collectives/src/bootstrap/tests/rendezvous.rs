@@ -1,6 +1,5 @@
 //! Ids, and rendezvous that succeed or fail.
 
-use crate::bootstrap::interface::interface_address;
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 
 use super::*;
@@ -17,7 +16,7 @@ fn root(token: &str) -> Rendezvous {
 fn ids_survive_text_and_damage_is_named() {
     let id = UniqueId::loopback().unwrap();
     assert_eq!(format!(" {id}\n").to_uppercase().parse::<UniqueId>().unwrap(), id);
-    assert!(!format!("{id:?}").contains(&id.to_string()[64..72]));
+    assert!(!format!("{id:?}").contains(&id.to_string()[24..32]));
     assert_fails("abc".parse::<UniqueId>(), ErrorKind::InvalidArgument, "hexadecimal");
     assert_fails(UniqueId::from_bytes(&[0; 5]), ErrorKind::InvalidArgument, "not 5");
     for at in 0..128 {
@@ -33,18 +32,19 @@ fn ids_survive_text_and_damage_is_named() {
 }
 
 #[test]
-fn interfaces_are_found_or_listed() {
-    assert!(interface_address(" LO ").unwrap().is_loopback());
-    assert_fails(interface_address("nonesuch"), ErrorKind::InvalidArgument, "lo (127.0.0.1)");
-    assert_fails(interface_address("lo, nonesuch"), ErrorKind::InvalidArgument, "\"nonesuch\"");
-    assert_fails(interface_address("lo,LO"), ErrorKind::InvalidArgument, "listed twice");
+fn an_id_keeps_the_likeliest_addresses_and_both_families() {
+    let v4 = (1..=10).map(|last| SocketAddr::from(([192, 0, 2, last], 40_000)));
+    let v6 = (1..=4).map(|last| SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, last], 40_000)));
+    let all = Vec::from_iter(v4.chain(v6));
+    let id = UniqueId::from_bytes(UniqueId::encode(all.clone(), [0; 32], false).as_bytes()).unwrap();
+    assert_eq!(id.addresses(), [&all[..7], &all[10..11]].concat());
 }
 
 #[test]
 fn ranks_meet_over_ipv6() {
     let Ok(id) = UniqueId::on_address(Ipv6Addr::LOCALHOST.into()) else { return };
     each(0..3, |rank| {
-        let bootstrap = Bootstrap::join(options(&Rendezvous::Id(id), rank, 3)).unwrap();
+        let bootstrap = join(options(&Rendezvous::Id(id), rank, 3)).unwrap();
         assert_eq!(bootstrap.local_address(), Ipv6Addr::LOCALHOST);
         assert!(bootstrap.peers().iter().all(|peer| peer.host == 0 && peer.pid == std::process::id()));
         bootstrap.all_gather("x", ()).unwrap();
@@ -60,9 +60,7 @@ fn bad_claims_are_an_error_on_every_rank() {
         ([(0, 3), (1, 3), (2, 4)], ErrorKind::Mismatch, "expects 4"),
     ] {
         for rendezvous in [loopback(), root("token")] {
-            each(claims, |(rank, size)| {
-                assert_fails(Bootstrap::join(options(&rendezvous, rank, size)), kind, words)
-            });
+            each(claims, |(rank, size)| assert_fails(join(options(&rendezvous, rank, size)), kind, words));
         }
     }
 }
@@ -72,7 +70,7 @@ fn the_missing_rank_is_named_even_to_ranks_whose_links_are_not_held() {
     let rendezvous = loopback();
     each(0..69, |rank| {
         let options = JoinOptions { timeout: Duration::from_secs(3), ..options(&rendezvous, rank, 70) };
-        assert_fails(Bootstrap::join(options), ErrorKind::Timeout, "waiting for rank 69 ");
+        assert_fails(join(options), ErrorKind::Timeout, "waiting for rank 69 ");
     });
 }
 
@@ -81,16 +79,16 @@ fn an_unreachable_root_is_named() {
     let rendezvous = root("token");
     let Rendezvous::Root { address, .. } = &rendezvous else { unreachable!() };
     let options = JoinOptions { timeout: Duration::from_millis(100), ..options(&rendezvous, 1, 2) };
-    assert_fails(Bootstrap::join(options), ErrorKind::Timeout, address);
+    assert_fails(join(options), ErrorKind::Timeout, address);
 }
 
 #[test]
 fn one_root_address_serves_communicators_in_turn() {
     let rendezvous = root("token");
     let secrets = each(0..4, |rank| {
-        let failed = Bootstrap::join(options(&rendezvous, rank, if rank == 3 { 5 } else { 4 }));
+        let failed = join(options(&rendezvous, rank, if rank == 3 { 5 } else { 4 }));
         assert_fails(failed, ErrorKind::Mismatch, "expects 5");
-        Vec::from_iter((0..10).map(|_| Bootstrap::join(options(&rendezvous, rank, 4)).unwrap().secret()))
+        Vec::from_iter((0..10).map(|_| join(options(&rendezvous, rank, 4)).unwrap().secret()))
     });
     assert!(secrets.iter().all(|each| *each == secrets[0]));
     assert!(secrets[0].windows(2).all(|pair| pair[0] != pair[1]));
@@ -105,10 +103,10 @@ fn a_wrong_token_or_job_is_refused_and_harms_nobody() {
             for (token, job) in [("wrong", ""), ("right", "another")] {
                 let wrong =
                     Rendezvous::Root { address: address.clone(), token: token.into(), job: job.into() };
-                assert_fails(Bootstrap::join(options(&wrong, 1, 2)), ErrorKind::Mismatch, "WEFTLINE_TOKEN");
+                assert_fails(join(options(&wrong, 1, 2)), ErrorKind::Mismatch, "WEFTLINE_TOKEN");
             }
         }
-        Bootstrap::join(options(&rendezvous, rank, 2)).unwrap();
+        join(options(&rendezvous, rank, 2)).unwrap();
     });
 }
 
@@ -122,17 +120,18 @@ fn silent_and_garbage_connections_are_harmless() {
         }))
     };
     let id = UniqueId::loopback().unwrap();
-    let unauthenticated = pester(id.address());
-    let bootstraps = each(0..2, |rank| Bootstrap::join(options(&Rendezvous::Id(id), rank, 2)).unwrap());
+    let unauthenticated = pester(id.addresses()[0]);
+    let bootstraps = each(0..2, |rank| join(options(&Rendezvous::Id(id), rank, 2)).unwrap());
     drop(unauthenticated);
-    let _strangers = pester(bootstraps[0].peers[0].address);
+    let _strangers = pester(bootstraps[0].peers()[0].addresses[0]);
     each(&bootstraps, |bootstrap| bootstrap.all_gather("x", ()).unwrap());
 }
 
 #[test]
 fn damaged_frames_never_panic() {
-    let peer = Peer::this(([127, 0, 0, 1], 1).into(), 2);
-    for message in [message::Message::Roster(vec![peer; 2]), message::Message::Refused(Error::invalid("no"))]
+    let peer = Peer::this(Rank(2));
+    for message in
+        [Verdict::Met(vec![peer; 2]), Verdict::Refused(Error::invalid("no"))].map(message::Message::Verdict)
     {
         let frame = message.encode();
         assert!(matches!(message::Message::decode(frame.bytes()), Ok(Some(_))));

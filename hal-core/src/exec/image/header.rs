@@ -15,7 +15,7 @@ use super::records::{
 use crate::exec::channel::{self, COUNTER_SIZE, FLAGS_OFFSET, MAILBOX_SIZE};
 use crate::exec::gate::Gate;
 use crate::exec::queue::{Control, Envelope, LEAST_MIRRORED, Order, RING_ENTRIES};
-use crate::exec::status::{Cause, Stall, Status};
+use crate::exec::status::{Cause, Stall, Status, WaitCounter};
 use crate::plan::{Message, Step};
 use crate::{DataType, LocalRank, Operator, Signature};
 
@@ -50,10 +50,14 @@ pub fn header() -> String {
         ("STREAMS", Message::STREAMS.into()),
         ("ORDER_RECEIVE", Order::RECEIVE as usize),
         ("ORDER_PATIENT", Order::PATIENT as usize),
+        ("ORDER_TIMED", Order::TIMED as usize),
         ("ORDER_MIRRORED", Order::MIRRORED as usize),
         ("ORDER_LENT", Order::LENT as usize),
         ("STALL_AFTER_NS", Stall::AFTER.as_nanos() as usize),
         ("STALL_PEER", Stall::PEER as usize),
+        ("WAIT_SHIFT", WaitCounter::SHIFT as usize),
+        ("WAIT_STEP", WaitCounter::STEP as usize),
+        ("WAIT_SKEW", WaitCounter::SKEW as usize),
         ("FAST_RANKS", FAST_RANKS),
         ("LL_WORDS", LL_WORDS),
         ("LL_DEPTH", LL_DEPTH),
@@ -68,7 +72,7 @@ pub fn header() -> String {
         c_enum("Operator", Operator::ALL.iter().map(|&each| (each, each as u32))),
         c_enum("Cause", Cause::ALL.map(|each| (each, each as u32))),
         offsets!(prefix: Prefix { stopped, mirror, present, clock, ended, claimed, posted, queue_counters }),
-        offsets!(status: Status { halt, cause, peer, sequence, ours, theirs, gone, stall, hold }),
+        offsets!(status: Status { halt, cause, peer, sequence, ours, theirs, gone, stall, hold, watched, waiting, waited_for }),
         offsets!(gate: Gate { closed, inside }),
         offsets!(queue: Control { posted, ring }),
         offsets!(envelope: Envelope { done, order.flags, order.peer, order.tag, order.size, order.position, stamp.signature, stamp.sequence }),

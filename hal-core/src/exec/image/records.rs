@@ -1,5 +1,7 @@
 //! A session and its work as kernels read them. Fields that end in `_at` are word offsets in the image.
 
+use std::time::Duration;
+
 use bytemuck::Zeroable;
 
 use super::declare::{codes, records};
@@ -123,6 +125,8 @@ records! {
         stride: u64,
         /// The length of all even parts together.
         total: u64,
+        /// The longest that one wait may last, or 0 for the batch's timeout.
+        timeout_ns: u64,
         /// The offset and count of each part, or 0 if the parts are even.
         spans_at: u32,
         /// Two words for each local rank, which PEER_BUFFERS and PEER_COUNTS explain.
@@ -174,6 +178,12 @@ records! {
     }
 }
 
+/// A timeout for the kernel, which compares signed differences.
+#[inline]
+fn nanoseconds(timeout: Duration) -> u64 {
+    timeout.as_nanos().min(1 << 62) as u64
+}
+
 impl BatchRecord {
     /// A batch of `workers`, without what points into an image.
     #[inline]
@@ -183,8 +193,7 @@ impl BatchRecord {
             status: binding.status.device().0,
             queues: binding.network.as_ref().map_or(0, |network| network.memory.device().0),
             multicast: binding.multicast.unwrap_or_default().0,
-            // The kernel compares signed differences.
-            timeout_ns: binding.timeout.as_nanos().min(1 << 62) as u64,
+            timeout_ns: nanoseconds(binding.timeout),
             origin: binding.origin,
             queue_size: binding.network.as_ref().map_or(0, |network| network.queue_size.0 as u32),
             workers,
@@ -257,6 +266,7 @@ impl WorkRecord {
             longest: call.parts.longest().0 as u64,
             stride: stride.0 as u64,
             total: total.0 as u64,
+            timeout_ns: call.timeout.map_or(0, nanoseconds),
             ranks: call.ranks,
             pieces: work.pieces,
             staged: route(&work.staged),
@@ -322,6 +332,7 @@ impl WorkRecord {
                 _ => PeerArguments::None,
             },
             patient: flags.contains(WorkFlags::PATIENT),
+            timeout: (self.timeout_ns != 0).then(|| Duration::from_nanos(self.timeout_ns)),
         };
         let peer = LocalRank(self.peer);
         let roles = [

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use weftline::{Builder, Communicator, Error, ErrorKind, Features, Launch, Result};
 
 use crate::run;
-use crate::share::{self, Share};
+use crate::share::{self, Place, Share};
 
 /// The hardware queues per GPU that its threads need to run side by side, and the most that CUDA has.
 const GPU_QUEUES: u32 = 32;
@@ -49,12 +49,9 @@ impl Job {
             // SAFETY: no other thread exists yet.
             unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", GPU_QUEUES.to_string()) };
         }
-        let variable = std::env::var("WEFTLINE_BACKEND").ok().filter(|name| !name.trim().is_empty());
-        let backend = match (&self.backend, variable) {
-            (None, Some(name)) => {
-                weftline::backend(&name).map_err(|error| error.during("WEFTLINE_BACKEND"))?
-            }
-            (name, _) => weftline::backend(name.as_deref().unwrap_or("auto"))?,
+        let backend = match &self.backend {
+            Some(name) => weftline::backend(name)?,
+            None => weftline::backend_from_env()?.map_or_else(|| weftline::backend("auto"), Ok)?,
         };
         let (launch, devices) = (Launch::from_env()?, backend.device_count()? as u32);
         let count = launch.as_ref().map_or(self.ranks.unwrap_or(devices.max(2)), |launch| launch.size as u32);
@@ -93,7 +90,7 @@ impl Ranks<'_> {
         let is_right = if self.is_launched {
             work(&builder.connect_from_env()?, false)?
         } else if self.job.threads || (self.is_crowded && !self.job.processes) {
-            share::check_root()?;
+            share::check_root(share::variable("WEFTLINE_ROOT"))?;
             run_threads(&builder.connect_all(self.count as usize)?, |communicator| work(communicator, true))?
         } else {
             return run_processes(self.count);
@@ -105,7 +102,7 @@ impl Ranks<'_> {
 fn run_processes(ranks: u32) -> Result<ExitCode> {
     let program = std::env::current_exe().map_err(|cause| Error::system("finding this program", cause))?;
     let command: Vec<_> = std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect();
-    let failures = run::launch(&Share::new(ranks, None)?, &command)?;
+    let failures = run::launch(&Share::new(ranks, &Place::default())?, &run::Policy::PLAIN, &command)?;
     // A rank that exits with 1 or 2 has said why.
     for (rank, status) in failures.iter().filter(|(_, status)| !matches!(status.code(), Some(1 | 2))) {
         eprintln!("error: rank {rank} ended with {status}");

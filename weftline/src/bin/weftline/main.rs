@@ -1,4 +1,5 @@
-//! The `weftline` command. It exits with 0 on success, 1 on failure and 2 on bad usage.
+//! The `weftline` command. It exits with 0 on success, 1 on failure and 2 on bad usage. `run` passes on the
+//! status of a rank that fails.
 
 mod bench;
 mod doctor;
@@ -7,6 +8,7 @@ mod links;
 mod plan;
 mod run;
 mod share;
+mod status;
 mod storage;
 mod tune;
 
@@ -15,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
-use weftline::{Error, ErrorKind, Result};
+use weftline::{Collective, Error, ErrorKind, Result};
 
 /// Collectives for CPUs and accelerators.
 #[derive(Parser)]
@@ -37,6 +39,8 @@ enum Command {
     Plan(Box<plan::Arguments>),
     /// Start the ranks of a job on this host
     Run(run::Arguments),
+    /// Show every rank of a running job, and name the one that holds the others up
+    Status(status::Arguments),
     /// Time the algorithms for each operation and size, and write a file for WEFTLINE_MODEL
     Tune(tune::Arguments),
 }
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
         Command::Links(arguments) => links::main(&arguments),
         Command::Plan(arguments) => plan::main(&arguments),
         Command::Run(arguments) => run::main(&arguments),
+        Command::Status(arguments) => status::main(&arguments),
         Command::Tune(arguments) => tune::main(&arguments),
     });
     outcome.unwrap_or_else(|error| {
@@ -65,6 +70,15 @@ fn print(text: &str) -> Result<()> {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(Error::system("printing", cause)),
         _ => Ok(()),
     }
+}
+
+/// The operation called `name`, which must be among the `allowed`.
+fn one_of(allowed: &[Collective], name: &str) -> Result<Collective> {
+    name.parse().ok().filter(|found| allowed.contains(found)).ok_or_else(|| {
+        let names = Vec::from_iter(allowed.iter().map(|each| each.name()));
+        Error::invalid(format!("unknown operation {name:?}"))
+            .with_hint(format!("use one of {}", names.join(", ")))
+    })
 }
 
 fn start_logging() -> Result<()> {

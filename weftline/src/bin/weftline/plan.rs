@@ -7,7 +7,10 @@ use std::process::ExitCode;
 use serde_json::json;
 use weftline::explain::{Estimate, Explanation, Question, Verdict, explain};
 use weftline::topology::{self, Topology};
-use weftline::{Algorithm, Bytes, Collective, DataType, Error, ErrorKind, Model, Operator, Rank, Result};
+use weftline::{
+    Algorithm, Algorithms, Bytes, Collective, DataType, Error, ErrorKind, MAX_RANKS, Model, Operator, Rank,
+    Result,
+};
 
 use crate::print;
 
@@ -22,14 +25,14 @@ pub struct Arguments {
     /// The size of the larger buffer, such as 4096, 64K or 1.5GiB
     #[arg(long, value_name = "SIZE")]
     bytes: Bytes,
-    /// Force ring, tree, nvls, one_shot, two_shot or hierarchical
-    #[arg(long, value_name = "NAME")]
-    algo: Option<Algorithm>,
+    /// auto, one_shot, two_shot, ring, tree, hierarchical or nvls, or a list as in WEFTLINE_ALGO
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    algo: Algorithms,
     /// The element type
     #[arg(short, long, value_name = "TYPE", default_value = "f32")]
     datatype: DataType,
     /// The reduction operator
-    #[arg(short, long, default_value = "sum")]
+    #[arg(short, long, visible_alias = "op", default_value = "sum")]
     operator: Operator,
     /// The root, or the sender of a sendrecv
     #[arg(short, long, value_name = "RANK", default_value_t = 0)]
@@ -55,11 +58,17 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.print_topology {
         return print(&topology::to_json(&arguments.topology)).map(|()| ExitCode::SUCCESS);
     }
+    if arguments.topology.size() > MAX_RANKS {
+        return Err(Error::invalid(format!(
+            "a job has at most {MAX_RANKS} ranks, not {}",
+            arguments.topology.size()
+        )));
+    }
     let question = Question::new(arguments.op, arguments.bytes)
         .data_type(arguments.datatype)
         .operator(arguments.operator)
         .root(Rank(arguments.root))
-        .algorithm(arguments.algo)
+        .algorithm(arguments.algo.of(arguments.op))
         .reproducible(arguments.reproducible)
         .model(arguments.model.clone().unwrap_or_default());
     let answer = explain(&arguments.topology, &question)?;
@@ -128,7 +137,7 @@ fn as_table(arguments: &Arguments, answer: &Explanation) -> String {
         ),
         Err(why) => format!("  {algorithm:<13}{:>14}  {why}", "-"),
     }));
-    let how = if arguments.algo == Some(answer.algorithm) { "forced" } else { "chosen" };
+    let how = if arguments.algo.of(arguments.op) == Some(answer.algorithm) { "forced" } else { "chosen" };
     let basis = if answer.is_measured { ", by the measured times in the model's file" } else { "" };
     lines.push(format!(
         "\n{how}: {}{basis}. The times are a model's predictions, not measurements.",

@@ -5,9 +5,52 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use weftline::{Error, Launch, Result};
+use weftline::{Error, Launch, MAX_RANKS, Result};
 
 use crate::run::rank_count;
+
+/// Where this host's ranks belong in a job across hosts.
+#[derive(Default, clap::Args)]
+pub struct Place {
+    /// The number of hosts, each of which starts as many ranks
+    #[arg(long, value_name = "N", requires = "node_rank", value_parser = clap::value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
+    /// This host's number among them, from 0
+    #[arg(long, value_name = "I", requires = "nodes")]
+    node_rank: Option<u32>,
+    /// Where the ranks meet: a free port on any of the job's hosts [default: WEFTLINE_ROOT]
+    #[arg(long, value_name = "HOST:PORT")]
+    root: Option<String>,
+    /// For hosts that differ: the number of this one's first rank, in a job of WEFTLINE_SIZE ranks
+    #[arg(long, value_name = "RANK", conflicts_with = "nodes")]
+    first_rank: Option<u32>,
+}
+
+impl Place {
+    /// The number of ranks on all hosts, of which `count` start here, and the first of those if it is given.
+    fn resolve(&self, count: u32) -> Result<(u32, Option<u32>)> {
+        if variable("WEFTLINE_RANK").is_some() {
+            return Err(Error::invalid("WEFTLINE_RANK is set, but each rank that starts here gets its own")
+                .with_hint("unset it; --node-rank or --first-rank says where this host's ranks begin"));
+        }
+        let parse = |size: String| {
+            rank_count(&size).map_err(|flaw| Error::invalid(format!("WEFTLINE_SIZE={size}: {flaw}")))
+        };
+        let given = variable("WEFTLINE_SIZE").map(parse).transpose()?;
+        let Some((nodes, node)) = self.nodes.zip(self.node_rank) else {
+            return Ok((given.map_or_else(|| check_alone(count).map(|()| count), Ok)?, self.first_rank));
+        };
+        let size = u64::from(nodes) * u64::from(count);
+        Err(Error::invalid(match given {
+            _ if node >= nodes => format!("--node-rank must be below {nodes}, not {node}"),
+            _ if size > MAX_RANKS as u64 => format!("a job has at most {MAX_RANKS} ranks, not {size}"),
+            Some(given) if u64::from(given) != size => {
+                format!("WEFTLINE_SIZE is {given}, but {nodes} hosts of {count} ranks make {size}")
+            }
+            _ => return Ok((size as u32, Some(node * count))),
+        }))
+    }
+}
 
 pub struct Share {
     pub ranks: Range<u32>,
@@ -18,10 +61,12 @@ pub struct Share {
 }
 
 impl Share {
-    /// `count` ranks from `first` on. These ranks are the whole job, unless `WEFTLINE_SIZE` says otherwise.
-    pub fn new(count: u32, first: Option<u32>) -> Result<Self> {
-        let size = job_size(count)?;
-        let (is_whole, root) = (size == count, variable("WEFTLINE_ROOT"));
+    /// `count` ranks at `place`. They are the whole job, unless that or `WEFTLINE_SIZE` says otherwise.
+    pub fn new(count: u32, place: &Place) -> Result<Self> {
+        let ((size, first), root) =
+            (place.resolve(count)?, place.root.clone().or_else(|| variable("WEFTLINE_ROOT")));
+        // One of several hosts may be joined by others later, even if it starts alone.
+        let is_whole = size == count && (place.nodes.is_none() || root.is_none());
         let ranks = first.unwrap_or(0)..first.unwrap_or(0).saturating_add(count);
         if ranks.end > size {
             return Err(Error::invalid(format!(
@@ -32,16 +77,18 @@ impl Share {
         }
         if !is_whole && (first.is_none() || root.is_none()) {
             return Err(Error::invalid(format!(
-                "WEFTLINE_SIZE is {size}, but only {count} ranks start here"
+                "the job has {size} ranks, but only {count} start here"
             ))
-            .with_hint("for a job across hosts, set WEFTLINE_ROOT and give each host its --first-rank"));
+            .with_hint("for a job across hosts, give --root or set WEFTLINE_ROOT, and give each host its --node-rank or --first-rank"));
         }
         if is_whole {
-            check_root()?;
+            check_root(root.clone())?;
         }
 
         let (mut variables, mut reservation) = (vec![("WEFTLINE_SIZE", size.to_string())], None);
-        if root.is_none() {
+        if let Some(root) = root {
+            variables.push(("WEFTLINE_ROOT", root));
+        } else {
             let (socket, address) = bind((Ipv4Addr::LOCALHOST, 0).into())
                 .map_err(|cause| Error::system("finding a free port", cause))?;
             variables.push(("WEFTLINE_ROOT", address.to_string()));
@@ -57,50 +104,37 @@ impl Share {
     }
 }
 
-/// The number of ranks on all hosts, of which `count` start here.
-fn job_size(count: u32) -> Result<u32> {
-    if variable("WEFTLINE_RANK").is_some() {
-        return Err(Error::invalid("WEFTLINE_RANK is set, but each rank that starts here gets its own")
-            .with_hint("unset it; --first-rank says where this host's ranks begin"));
-    }
-    if let Some(size) = variable("WEFTLINE_SIZE") {
-        return rank_count(&size).map_err(|flaw| Error::invalid(format!("WEFTLINE_SIZE={size}: {flaw}")));
-    }
+/// Checks that no launcher has started several copies of a command that would each make a job of `count` ranks.
+fn check_alone(count: u32) -> Result<()> {
     let copies = match Launch::from_env() {
         Ok(Some(outer)) if outer.size > 1 => Error::invalid(format!(
             "{} has started {} copies of this command",
             outer.launcher_name(),
             outer.size
         )),
-        Ok(_) => return Ok(count),
+        Ok(_) => return Ok(()),
         Err(error) => error,
     };
     Err(copies.with_hint(format!(
-        "for one job, set WEFTLINE_SIZE and WEFTLINE_ROOT and give each copy its --first-rank; for a job \
-         each, set WEFTLINE_SIZE={count}"
+        "for one job, give each copy --nodes, --node-rank and --root; for a job each, set WEFTLINE_SIZE={count}"
     )))
 }
 
-/// Checks that rank 0 can run here: that `WEFTLINE_ROOT`, if it is set, is an address of this host.
-pub fn check_root() -> Result<()> {
-    let Some(root) = variable("WEFTLINE_ROOT") else { return Ok(()) };
+/// Checks that a whole job can run here: that its `root`, if one is given, is an address of this host.
+pub fn check_root(root: Option<String>) -> Result<()> {
+    let Some(root) = root else { return Ok(()) };
     let mut addresses = root.to_socket_addrs().map_err(|cause| {
-        Error::invalid(format!("WEFTLINE_ROOT={root}: {cause}"))
-            .with_hint("write host:port, such as node0:29400")
+        Error::invalid(format!("the root {root}: {cause}")).with_hint("write host:port, such as node0:29400")
     })?;
     if addresses.any(|address| bind((address.ip(), 0).into()).is_ok()) {
         return Ok(());
     }
-    Err(Error::invalid(format!(
-        "WEFTLINE_ROOT={root} is on another host, but rank 0 would start on this one"
-    ))
-    .with_hint(
-        "for a job across hosts, set WEFTLINE_SIZE and use `weftline run --first-rank`; otherwise unset it",
-    ))
+    Err(Error::invalid(format!("the root {root} is on another host, but all ranks would start on this one"))
+        .with_hint("for a job across hosts, use `weftline run --nodes`; otherwise unset WEFTLINE_ROOT"))
 }
 
 /// A variable's value, unless it is blank.
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 

@@ -8,26 +8,12 @@ mod shares;
 
 use std::process::ExitCode;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use weftline::{Algorithms, Builder, Bytes, Collective, DataType, Error, Operator, Result};
 
 pub use self::case::Case;
 use self::report::Report;
 use crate::job::Job;
 
-const OPERATIONS: [&str; 11] = [
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "broadcast",
-    "reduce",
-    "alltoall",
-    "alltoallv",
-    "gather",
-    "scatter",
-    "sendrecv",
-    "barrier",
-];
 /// More sizes than this are taken for a mistake in `-i`.
 const MOST_SIZES: usize = 100_000;
 
@@ -39,9 +25,22 @@ struct Op {
 }
 
 impl Op {
-    fn parse(name: String) -> Result<Self> {
-        let is_uneven = name.eq_ignore_ascii_case("alltoallv");
-        Ok(Self { collective: if is_uneven { Collective::AllToAll } else { name.parse()? }, is_uneven })
+    fn parse(name: &str) -> Result<Self> {
+        if ["alltoallv", "alltoalluneven"]
+            .contains(&&*name.trim().to_ascii_lowercase().replace(['-', '_'], ""))
+        {
+            return Ok(Self { collective: Collective::AllToAll, is_uneven: true });
+        }
+        let timed = Vec::from_iter(
+            Collective::ALL
+                .iter()
+                .copied()
+                .filter(|each| ![Collective::Put, Collective::Signal].contains(each)),
+        );
+        let collective = crate::one_of(&timed, name)
+            .map_err(|error| format!("{error}, alltoallv"))
+            .map_err(Error::invalid)?;
+        Ok(Self { collective, is_uneven: false })
     }
 
     fn name(self) -> &'static str {
@@ -51,8 +50,8 @@ impl Op {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The operation
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(OPERATIONS).try_map(Op::parse))]
+    /// all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, alltoallv, gather, scatter, sendrecv or barrier
+    #[arg(value_parser = Op::parse)]
     op: Op,
     #[command(flatten)]
     job: Job,
@@ -97,7 +96,7 @@ pub struct Arguments {
     #[arg(short = 'd', long, value_name = "TYPE", default_value = "f32", value_parser = data_types)]
     datatype: Choice<DataType>,
     /// sum, prod, min, max, avg, mulsum, or "all"
-    #[arg(short = 'o', long = "op", id = "operator", value_name = "OP", default_value = "sum", value_parser = operators)]
+    #[arg(short = 'o', long, visible_alias = "op", value_name = "OP", default_value = "sum", value_parser = operators)]
     operator: Choice<Operator>,
     /// The root, or "all"
     #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = roots)]

@@ -7,7 +7,6 @@ mod sweep;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use weftline::tuning::COLLECTIVES;
 use weftline::{Builder, Bytes, Collective, Error, Model, Rank, Result};
 
@@ -17,8 +16,7 @@ use crate::job::Job;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The operations to time [default: all]
-    #[arg(value_name = "OP", ignore_case = true,
-        value_parser = PossibleValuesParser::new(COLLECTIVES.map(Collective::name)).try_map(|name| name.parse::<Collective>()))]
+    #[arg(value_name = "OP", value_parser = |name: &str| crate::one_of(&COLLECTIVES, name))]
     ops: Vec<Collective>,
     #[command(flatten)]
     job: Job,

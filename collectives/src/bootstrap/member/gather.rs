@@ -3,14 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
+use weftline_hal_support::clock::Moment;
 
-use super::Service;
+use super::Member;
 use crate::bootstrap::message::{Contribution, Event, Frame, Message, check_size};
-use crate::bootstrap::peer::{describe, describe_all};
-use crate::bootstrap::{after, warning_time};
+use crate::bootstrap::peer::{Fate, describe, describe_all};
+use crate::bootstrap::warning_time;
 
 /// How long an overdue gather waits for the root's verdict, for each hop on the way there. The rank just below one
 /// that has stopped thus times out first, and blames the right rank.
@@ -27,30 +28,43 @@ pub(super) struct Gather {
     parent: Option<Rank>,
     unsent: Vec<Rank>,
     /// Where the local caller's result goes, and that caller's deadline until it has passed.
-    waiting: Option<(Sender<Result<Values>>, Option<Instant>)>,
+    waiting: Option<(Sender<Result<Values>>, Option<Moment>)>,
     /// When the parent is blamed for the root's silence.
-    verdict_due: Option<Instant>,
+    verdict_due: Option<Moment>,
     /// When the root first had a value of this round, and whether it has warned of the missing ones.
-    started: Option<(Instant, bool)>,
-    gone: Vec<Rank>,
+    started: Option<(Moment, bool)>,
+    gone: Vec<(Rank, Fate)>,
+    /// The local caller's result, until the caller is woken.
+    outcome: Option<(Sender<Result<Values>>, Result<Values>)>,
     last_result: Option<Frame>,
     failure: Option<Error>,
 }
 
 impl Gather {
-    pub fn deadline(&self) -> Option<Instant> {
-        self.waiting.as_ref().and_then(|(_, deadline)| *deadline).into_iter().chain(self.verdict_due).min()
+    pub fn is_running(&self) -> bool {
+        !self.values.is_empty() || self.outcome.is_some()
+    }
+
+    /// Whether no gather has ended yet.
+    pub fn is_first(&self) -> bool {
+        self.round == 0
+    }
+
+    pub fn wake_caller(&mut self) {
+        if let Some((caller, outcome)) = self.outcome.take() {
+            let _ = caller.send(outcome);
+        }
     }
 
     pub fn last_result(&self) -> Option<Frame> {
         self.last_result.clone()
     }
 
-    pub fn note_gone(&mut self, rank: Rank) {
-        self.gone.push(rank);
+    pub fn note_gone(&mut self, rank: Rank, fate: Fate) {
+        self.gone.push((rank, fate));
     }
 
-    /// Notes that `rank` has a new connection, because what went into an earlier one may never have left.
+    /// Notes that `rank` has gained or lost an edge, because what went into an earlier one may never have left.
     pub fn resend_to(&mut self, rank: Rank) {
         self.parent.take_if(|parent| *parent == rank);
     }
@@ -68,7 +82,7 @@ impl Gather {
         self.unsent.clear();
         (self.verdict_due, self.started) = (None, None);
         if let Some((caller, _)) = self.waiting.take() {
-            let _ = caller.send(outcome);
+            self.outcome = Some((caller, outcome));
         }
     }
 
@@ -83,11 +97,11 @@ impl Gather {
     }
 }
 
-impl Service {
+impl Member {
     pub(super) fn begin_gather(
         &mut self,
         value: Contribution,
-        deadline: Option<Instant>,
+        deadline: Option<Moment>,
         caller: Sender<Result<Values>>,
     ) {
         let busy = || Error::new(ErrorKind::Busy, "two threads are gathering on one communicator");
@@ -100,7 +114,7 @@ impl Service {
         self.gather.add(self.rank, value);
     }
 
-    pub(super) fn hear_of_gather(&mut self, index: usize, message: Message) {
+    pub(super) fn hear_of_gather(&mut self, sender: Rank, message: Message) {
         let current = self.gather.round;
         match message {
             Message::Contribution { round, from, value }
@@ -110,7 +124,7 @@ impl Service {
             }
             Message::Overdue { round } if round == current => self.report_overdue(),
             Message::Gathered { round, values } if round == current && values.len() == self.tree.size() => {
-                self.conclude(values, Some(index));
+                self.conclude(values, Some(sender));
             }
             _ => {}
         }
@@ -125,7 +139,7 @@ impl Service {
             Some(parent) => self.pass_up(parent),
             None => self.judge(),
         }
-        let now = Instant::now();
+        let now = Moment::now();
         if self
             .gather
             .waiting
@@ -140,7 +154,7 @@ impl Service {
     }
 
     fn pass_up(&mut self, parent: Rank) {
-        let Some(index) = self.connection_to(parent) else { return };
+        let Some(edge) = self.edge_to(parent) else { return };
         let gather = &mut self.gather;
         if gather.parent.replace(parent) != Some(parent) {
             gather.unsent = gather.values.keys().copied().collect();
@@ -148,7 +162,7 @@ impl Service {
         for from in gather.unsent.drain(..) {
             let message =
                 Message::Contribution { round: gather.round, from, value: gather.values[&from].clone() };
-            self.connections[index].connection.send(message.encode());
+            self.outbox.push((edge.link, edge.token, message.encode()));
         }
     }
 
@@ -166,10 +180,10 @@ impl Service {
             }
             return;
         }
-        let (started, has_warned) = self.gather.started.get_or_insert((Instant::now(), false));
+        let (started, has_warned) = self.gather.started.get_or_insert((Moment::now(), false));
         let waited = started.elapsed();
         if waited > warning_time(self.timeout) && !std::mem::replace(has_warned, true) {
-            let missing = describe_all(&self.peers, &self.missing());
+            let missing = describe_all(self.peers(), &self.missing());
             tracing::warn!("ranks have waited {waited:.1?} at {:?} for {missing}", self.gather.stage());
         }
     }
@@ -177,25 +191,24 @@ impl Service {
     fn check_values(&self) -> Result<()> {
         let Gather { values, gone, .. } = &self.gather;
         let stage = self.gather.stage();
-        if let Some(&rank) = gone.iter().find(|rank| !values.contains_key(rank)) {
-            let message = format!("{} exited or left before {stage:?}", describe(&self.peers, rank));
+        if let Some(&(rank, fate)) = gone.iter().find(|(rank, _)| !values.contains_key(rank)) {
+            let how = if fate == Fate::Silent { "was cut off" } else { "exited or left" };
+            let message = format!("{} {how} before {stage:?}", describe(self.peers(), rank));
             return Err(Error::new(ErrorKind::PeerLost, message).with_peer(rank));
         }
         if let Some((&first, _)) = values.first_key_value()
             && let Some((&rank, other)) = values.iter().find(|(_, value)| value.stage != stage)
         {
-            let (first, who) = (describe(&self.peers, first), describe(&self.peers, rank));
+            let (first, who) = (describe(self.peers(), first), describe(self.peers(), rank));
             let message = format!("{first} is at {stage:?}, but {who} is at {:?}", other.stage);
             return Err(Error::new(ErrorKind::Mismatch, message).with_peer(rank));
         }
         Ok(())
     }
 
-    fn conclude(&mut self, values: Values, source: Option<usize>) {
+    fn conclude(&mut self, values: Values, source: Option<Rank>) {
         let frame = Message::Gathered { round: self.gather.round, values: values.clone() }.encode();
         self.flood(&frame, source);
-        // The result is flushed to the neighbours before the caller wakes, since the caller may exit without a goodbye.
-        self.connections.iter_mut().for_each(|entry| entry.connection.flush());
         self.gather.last_result = Some(frame);
         self.gather.round += 1;
         self.gather.finish(Ok(values));
@@ -205,9 +218,9 @@ impl Service {
         if self.gather.values.is_empty() || self.gather.verdict_due.is_some() || self.leaving.is_some() {
             return;
         }
-        self.gather.verdict_due = Some(after(VERDICT * self.tree.depth(self.rank) as u32));
-        if let Some(index) = self.tree.parent(self.rank).and_then(|parent| self.connection_to(parent)) {
-            self.connections[index].connection.send(Message::Overdue { round: self.gather.round }.encode());
+        self.gather.verdict_due = Some(Moment::after(VERDICT * self.tree.depth(self.rank) as u32));
+        if let Some(edge) = self.tree.parent(self.rank).and_then(|parent| self.edge_to(parent)) {
+            self.send(edge, Message::Overdue { round: self.gather.round }.encode());
         }
     }
 
@@ -219,7 +232,7 @@ impl Service {
         let message = format!(
             "timed out at {:?}, waiting for {}",
             self.gather.stage(),
-            describe_all(&self.peers, missing)
+            describe_all(self.peers(), missing)
         );
         let error = Error::new(ErrorKind::Timeout, message)
             .with_hint("look for a rank that is stopped, stuck or cut off, or raise WEFTLINE_TIMEOUT");

@@ -1,0 +1,98 @@
+//! The one thread that looks after all of a process's idle proxies.
+//!
+//! A proxy that nobody polls must still answer peers now and then. The longer it has been idle the more rarely it is
+//! looked at, so that hundreds of idle communicators cost next to nothing.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use weftline_hal_core::{Error, Result};
+
+use crate::sync::lock;
+
+/// Looks after one proxy, and says how long it can then be left alone. It is told whether it has been nudged.
+type Look = Box<dyn FnMut(bool) -> Duration + Send>;
+
+struct Ward {
+    look: Mutex<Option<Look>>,
+    is_nudged: AtomicBool,
+}
+
+/// The process in which the thread runs, the thread, and the wards that it has yet to take over.
+static WATCH: Mutex<Option<(u32, Thread, Vec<Arc<Ward>>)>> = Mutex::new(None);
+
+/// A proxy's place on the watch. Once that is dropped, its look is not running and never runs again.
+pub(super) struct Watched(Nudge);
+
+/// Has a proxy looked at now.
+#[derive(Clone)]
+pub(super) struct Nudge {
+    ward: Arc<Ward>,
+    thread: Thread,
+}
+
+impl Nudge {
+    pub fn send(&self) {
+        self.ward.is_nudged.store(true, Ordering::Relaxed);
+        self.thread.unpark();
+    }
+}
+
+impl Watched {
+    pub fn new(look: impl FnMut(bool) -> Duration + Send + 'static) -> Result<Self> {
+        let ward = Arc::new(Ward { look: Mutex::new(Some(Box::new(look))), is_nudged: false.into() });
+        let mut watch = lock(&WATCH);
+        let (_, thread, arrivals) = match &mut *watch {
+            Some(running) if running.0 == std::process::id() => running,
+            watch => {
+                let thread = std::thread::Builder::new().name("weftline-idle".into()).spawn(keep_watch);
+                let thread = thread.map_err(|cause| Error::system("starting a thread", cause))?;
+                watch.insert((std::process::id(), thread.thread().clone(), Vec::new()))
+            }
+        };
+        arrivals.push(ward.clone());
+        thread.unpark();
+        Ok(Self(Nudge { ward, thread: thread.clone() }))
+    }
+
+    pub fn nudge(&self) -> Nudge {
+        self.0.clone()
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let look = lock(&self.0.ward.look).take();
+        drop(look);
+        self.0.send();
+    }
+}
+
+fn keep_watch() {
+    // Each ward has the earliest and the latest time for its next look, so that one wake-up serves many.
+    let mut wards = Vec::<(Arc<Ward>, [Instant; 2])>::new();
+    loop {
+        let now = Instant::now();
+        wards.retain_mut(|(ward, due)| {
+            let is_nudged =
+                ward.is_nudged.load(Ordering::Relaxed) && ward.is_nudged.swap(false, Ordering::Relaxed);
+            if !is_nudged && due[0] > now {
+                return true;
+            }
+            lock(&ward.look)
+                .as_mut()
+                .map(|look| look(is_nudged))
+                .inspect(|&nap| *due = [now + nap * 3 / 4, now + nap])
+                .is_some()
+        });
+        let mut watch = lock(&WATCH);
+        wards.extend(
+            watch.iter_mut().flat_map(|(.., arrivals)| arrivals.drain(..)).map(|ward| (ward, [now; 2])),
+        );
+        let Some(due) = wards.iter().map(|(_, due)| due[1]).min() else { return *watch = None };
+        drop(watch);
+        std::thread::park_timeout(due.saturating_duration_since(Instant::now()));
+    }
+}
