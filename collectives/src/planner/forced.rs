@@ -91,7 +91,7 @@ mod tests {
         for (list, cause) in [
             ("ring,tree", "two choices for all operations"),
             ("reduce:ring,reduce:auto", "two choices for reduce"),
-            ("allreduce:ring", "use one of all_reduce"),
+            ("all_reduces:ring", "use one of all_reduce"),
             ("all_reduce:", "use one of one_shot"),
             ("barrier:ring", "barrier has no choice of algorithm"),
         ] {

@@ -20,8 +20,15 @@ struct Ward {
     is_nudged: AtomicBool,
 }
 
-/// The process in which the thread runs, the thread, and the wards that it has yet to take over.
-static WATCH: Mutex<Option<(u32, Thread, Vec<Arc<Ward>>)>> = Mutex::new(None);
+struct Watch {
+    /// The process in which the thread runs.
+    pid: u32,
+    thread: Thread,
+    /// The wards that the thread has yet to take over.
+    arrivals: Vec<Arc<Ward>>,
+}
+
+static WATCH: Mutex<Option<Watch>> = Mutex::new(None);
 
 /// A proxy's place on the watch. Once that is dropped, its look is not running and never runs again.
 pub(super) struct Watched(Nudge);
@@ -44,12 +51,16 @@ impl Watched {
     pub fn new(look: impl FnMut(bool) -> Duration + Send + 'static) -> Result<Self> {
         let ward = Arc::new(Ward { look: Mutex::new(Some(Box::new(look))), is_nudged: false.into() });
         let mut watch = lock(&WATCH);
-        let (_, thread, arrivals) = match &mut *watch {
-            Some(running) if running.0 == std::process::id() => running,
+        let Watch { thread, arrivals, .. } = match &mut *watch {
+            Some(running) if running.pid == std::process::id() => running,
             watch => {
                 let thread = std::thread::Builder::new().name("weftline-idle".into()).spawn(keep_watch);
                 let thread = thread.map_err(|cause| Error::system("starting a thread", cause))?;
-                watch.insert((std::process::id(), thread.thread().clone(), Vec::new()))
+                watch.insert(Watch {
+                    pid: std::process::id(),
+                    thread: thread.thread().clone(),
+                    arrivals: Vec::new(),
+                })
             }
         };
         arrivals.push(ward.clone());
@@ -88,9 +99,8 @@ fn keep_watch() {
                 .is_some()
         });
         let mut watch = lock(&WATCH);
-        wards.extend(
-            watch.iter_mut().flat_map(|(.., arrivals)| arrivals.drain(..)).map(|ward| (ward, [now; 2])),
-        );
+        wards
+            .extend(watch.iter_mut().flat_map(|watch| watch.arrivals.drain(..)).map(|ward| (ward, [now; 2])));
         let Some(due) = wards.iter().map(|(_, due)| due[1]).min() else { return *watch = None };
         drop(watch);
         std::thread::park_timeout(due.saturating_duration_since(Instant::now()));

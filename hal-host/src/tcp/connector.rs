@@ -77,11 +77,12 @@ pub(super) struct Connector {
 impl Connector {
     pub fn new(options: &EndpointOptions) -> Result<Self> {
         let ip = options.local_address.to_canonical();
-        let scope = match options.nic.clone().filter(|name| options.interfaces.iter().any(|nic| nic.name == *name)) {
-            Some(name) => Scope::Interface(name),
-            None if options.offers_all_addresses => Scope::Everywhere,
-            None => Scope::Address(ip),
-        };
+        let scope =
+            match options.nic.clone().filter(|name| options.interfaces.iter().any(|nic| nic.name == *name)) {
+                Some(name) => Scope::Interface(name),
+                None if options.offers_all_addresses => Scope::Everywhere,
+                None => Scope::Address(ip),
+            };
         let (router, inbox) = (Box::new(scope.router()), Inbox::open(scope, options.ports.clone())?);
         Ok(Self {
             rank: options.rank,

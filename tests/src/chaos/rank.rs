@@ -28,6 +28,8 @@ pub fn main(options: &Options, round: &Round) -> ExitCode {
         std::io::read_to_string(std::io::stdin()).unwrap();
     }
 
+    // Of two ranks, the higher is no majority while the lower is only stopped.
+    let builder = builder.majority((round.size, round.victim, round.harm) != (2, 0, Harm::Stop));
     let mut job = Job::default();
     let outcome = job.play(&builder.timeout(round.timeout), round, rank);
     if is_victim && round.is_fatal() {

@@ -65,8 +65,8 @@ impl Round {
         };
         let is_call = matches!(moment, Moment::Call(_));
         let fuse = Duration::from_secs_f64(if is_call { 1e-5 } else { 2e-4 } * 200_f64.powf(rng.f64()));
-        // A rank that dies before it has arrived cannot be told from one that is late.
-        let needs_timeout = harm == Stop || (!is_call && harm != Delay);
+        // A rank that dies before it has first arrived cannot be told from one that is late.
+        let needs_timeout = harm == Stop || (moment == Moment::SetUp && harm != Delay);
         let timeout = if needs_timeout { Duration::from_secs(options.timeout) } else { ENDLESS };
         let is_zero_copy = rng.u8(..if harm == Pause { 4 } else { 2 }) != 0;
         Self { seed, size, victim: rng.usize(..size), harm, moment, is_zero_copy, fuse, timeout }

@@ -145,6 +145,12 @@ fn judge(round: &Round, events: &[Event]) -> Result<Findings, String> {
             return Err("the survivors did not all recover".into());
         }
     }
+    let is_of_regrouping = |error: &&Error| {
+        ["splitting", "shrinking", "split\""].iter().any(|word| error.to_string().contains(word))
+    };
+    if matches!(round.harm, Harm::Kill | Harm::Exit) && !errors().filter(is_of_regrouping).all(names_victim) {
+        return Err(format!("every failed split or shrink should name {victim}"));
+    }
     let delays = ends.iter().filter_map(|(_, at)| at.duration_since(harmed?).ok());
     Ok(Findings { is_named, slowest: delays.max().unwrap_or_default() })
 }

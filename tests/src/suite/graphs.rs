@@ -17,6 +17,7 @@ tests! {
     Threads: [
         shapes_first_seen_in_capture_replay_with_fresh_results,
         replays_work_over_the_network,
+        a_replay_wakes_a_network_that_has_gone_idle,
         a_large_group_replays,
         a_graph_outlives_the_plan_cache,
         a_graph_outlives_its_registrations_and_communicator,
@@ -110,6 +111,18 @@ fn shapes_first_seen_in_capture_replay_with_fresh_results(suite: &Suite) -> Outc
 fn replays_work_over_the_network(suite: &Suite) -> Outcome {
     need_graphs(suite)?;
     verify_replays(&suite.setup(0).in_domains(&[0, 0, 1]));
+    Ok(())
+}
+
+fn a_replay_wakes_a_network_that_has_gone_idle(suite: &Suite) -> Outcome {
+    need_graphs(suite)?;
+    let world = suite.setup(2).net_only().connect();
+    let cases = world.draw(suite).several(&Form::ALL, 4, 0..=512 * KIB);
+    let recorded = Recorded::new(&world, cases, |batch, player| batch.enqueue_together(player));
+    for round in 0..2 {
+        std::thread::sleep(Duration::from_millis(1300));
+        recorded.replay(round);
+    }
     Ok(())
 }
 

@@ -24,6 +24,7 @@ mod rails;
 mod rdma;
 mod recovery;
 mod resources;
+mod serving;
 mod surroundings;
 mod typed;
 mod windows;
@@ -62,6 +63,7 @@ pub fn all() -> Vec<Test> {
         failed_outputs::tests,
         late_access::tests,
         recovery::tests,
+        serving::tests,
         surroundings::tests,
         huge::tests,
     ]

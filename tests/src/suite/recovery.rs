@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use serde_json::Value;
-use weftline::{Buffers, Builder, Communicator, ErrorKind, Operation, Operator, Rank};
+use weftline::{Buffers, Builder, Communicator, ErrorKind, Operation, Operator, Rank, RankState};
 
 use super::failures::{barrier, brief, endless, let_others_pass};
 use super::{KIB, assert_error, eventually};
@@ -24,11 +24,12 @@ tests! {
     TimedProcesses: [
         a_warning_names_a_late_rank_and_the_call_goes_on,
         a_stopped_rank_0_is_named_and_left_behind,
+        stopped_ranks_that_nobody_excludes_are_left_behind_too,
     ],
 }
 
 /// Checks that communicators have the ranks `parents` of an earlier one, and that all calls work on them.
-fn verify_descendants(suite: &Suite, communicators: Vec<Communicator>, parents: &[u32]) -> World {
+pub(super) fn verify_descendants(suite: &Suite, communicators: Vec<Communicator>, parents: &[u32]) -> World {
     let parents: Vec<Rank> = parents.iter().copied().map(Rank).collect();
     communicators.iter().for_each(|each| assert_eq!(each.parent_ranks(), Some(&parents[..])));
     let world = World::new(communicators, None, false);
@@ -100,6 +101,42 @@ fn a_stopped_rank_0_is_named_and_left_behind(suite: &Suite) -> Outcome {
         let error =
             assert_error(barrier(player), ErrorKind::Timeout, &["for rank 0 (host", "stopped or cut off"]);
         verify_descendants(suite, vec![player.shrink(error.peer()).unwrap()], &[1, 2]);
+    })
+}
+
+fn stopped_ranks_that_nobody_excludes_are_left_behind_too(suite: &Suite) -> Outcome {
+    suite.in_processes(5, || {
+        let (side, mut pids) = (Builder::new().backend("host").connect_from_env().unwrap(), [0; 5]);
+        side.all_gather(&[std::process::id() as i32], &mut pids).unwrap();
+        let builder = endless(suite.setup(5)).builder().silence(suite.options.step_time() / 5);
+        let communicator = builder.connect_from_env().unwrap();
+        let_others_pass(&side, 2);
+        if communicator.rank().0 < 2 {
+            side.run(Operation::receive_patiently(Buffers::output(&mut [0_u8]), 2)).unwrap();
+            // Two of five are no majority, and the others have gone on.
+            assert!(eventually(suite, || communicator.status().is_err()));
+            return drop(assert_error(communicator.shrink([]), ErrorKind::Aborted, &["without this one"]));
+        }
+        let signal_both = |signal| {
+            pids[..2].iter().for_each(|&pid| kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap())
+        };
+        if communicator.rank().0 == 2 {
+            signal_both(Signal::STOP);
+            (3..5).try_for_each(|other| side.send(&[0_u8], other)).unwrap();
+        } else {
+            side.receive(&mut [0_u8], 2).unwrap();
+        }
+        communicator.abort();
+        let shrunk = communicator.shrink([]);
+        if communicator.rank().0 == 2 {
+            signal_both(Signal::CONT);
+            (0..2).try_for_each(|other| side.send(&[0_u8], other)).unwrap();
+        }
+        verify_descendants(suite, vec![shrunk.unwrap()], &[2, 3, 4]);
+        // Ranks whose processes have ended would count as dead.
+        assert!(eventually(suite, || side.job_status().unwrap().ranks[..2]
+            .iter()
+            .all(|rank| rank.state == RankState::Left)));
     })
 }
 

@@ -20,7 +20,7 @@ use weftline::hal::links::LinkKind;
 use weftline::{Algorithm, Buffer, Communicator, Element, Operation, Result, Stream};
 
 pub use self::observed::{Observed, Tally};
-pub use self::setup::{Setup, meet};
+pub use self::setup::{Setup, meet, side_by_side};
 pub use self::stage::{Batch, Stage};
 use crate::harness::Suite;
 use crate::model::{Case, Draw};

@@ -112,9 +112,15 @@ impl<'a> Setup<'a> {
 
 /// Calls `connect` on `size` threads at once, with one id and each thread's number.
 pub fn meet<T: Send>(size: usize, connect: impl Fn(UniqueId, usize) -> T + Sync) -> Vec<T> {
-    let (id, connect) = (UniqueId::loopback().unwrap(), &connect);
+    let id = UniqueId::loopback().unwrap();
+    side_by_side(size, |number| connect(id, number))
+}
+
+/// Runs `work` for each of `size` ranks, on a thread of its own.
+pub fn side_by_side<T: Send>(size: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let work = &work;
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..size).map(|number| scope.spawn(move || connect(id, number))).collect();
+        let threads: Vec<_> = (0..size).map(|number| scope.spawn(move || work(number))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }

@@ -1,12 +1,14 @@
-//! Which processes form a job: under each launcher, and with each source of the secret.
+//! Starting jobs: under each launcher, with each source of the secret, and under supervision.
 #![cfg(feature = "cli")]
 
 mod apinfo;
 #[path = "../command/mod.rs"]
 mod command;
 mod launchers;
+mod remedies;
 mod run;
 mod secrets;
+mod supervision;
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Child, Command, Stdio};

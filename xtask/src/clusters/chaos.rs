@@ -1,4 +1,4 @@
-//! Chaos rounds over the host backend's links and over each network provider.
+//! Chaos rounds over the host backend's links and over each network provider, and on hosts that come and go.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::hosts::Cluster;
 use super::job::Job;
-use super::{Runner, mpi, ofi, ucx};
+use super::{Runner, mpi, ofi, outages, ucx};
 use crate::shell;
 
 #[derive(clap::Args)]
@@ -20,16 +20,19 @@ pub struct Arguments {
     /// Run all rounds on this backend's links instead
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
-    /// Run only the rounds of the providers whose names contain this
+    /// Run only the rounds of the providers whose names contain this, or `outages`
     filter: Option<String>,
 }
 
 type Preparation = fn(Job) -> Result<Job>;
 
+/// The percentage of the rounds that have [outages].
+const OUTAGES: u64 = 25;
+
 /// The links and the providers, each with its percentage of the rounds.
 const SHARES: [(&str, u64, Preparation); 9] = [
-    ("links", 35, Ok),
-    ("tcp", 25, |job| Ok(job.arguments("--net tcp"))),
+    ("links", 20, Ok),
+    ("tcp", 15, |job| Ok(job.arguments("--net tcp"))),
     ("ofi:tcp", 10, |job| ofi::system(job.arguments("--net ofi:tcp"))),
     ("ofi:shm", 5, |job| ofi::system(job.arguments("--net ofi:shm"))),
     // PSM3 serves one communicator at a time, so the survivors go on over TCP.
@@ -67,5 +70,8 @@ pub fn main(Arguments { rounds, seed, backend, filter }: &Arguments) -> Result<(
         });
         seed = seed.wrapping_add(rounds);
     }
+    runner.scenario("chaos::outages", |runner| {
+        outages::play_all(runner, seed, (rounds * OUTAGES).div_ceil(100))
+    });
     runner.conclude()
 }

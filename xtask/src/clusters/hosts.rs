@@ -63,26 +63,55 @@ impl Cluster {
     /// Joins the hosts by a bridge, at their interfaces `eth{number}`, on 10.77.`number`.0/24 and fd77:`number`::/64.
     /// The switch's end of host 0's cable is `eth{number}-of0`.
     pub fn add_network(&self, number: usize) -> Result<()> {
-        let (count, name) = (self.hosts.len() - 1, format!("eth{number}"));
+        let count = self.hosts.len() - 1;
         self.shell(count, &format!("ip link add switch{number} up type bridge"))?;
-        for host in 0..count {
-            // A process id means nothing inside another host, so the cable is laid from outside.
-            let (pid, switch, port) =
-                (&self.hosts[host].pid, &self.hosts[count].pid, format!("{name}-of{host}"));
-            let cable =
-                format!("--target {switch} --net ip link add {port} type veth peer name {name} netns {pid}");
-            Job::new("nsenter").arguments(&cable).run()?.succeeded()?;
-            self.shell(count, &format!("ip link set {port} master switch{number} up"))?;
-            let (v4, v6) = (format!("10.77.{number}.{}", host + 1), format!("fd77:{number}::{}", host + 1));
-            self.shell(
+        (0..count).try_for_each(|host| self.plug_in(host, number))
+    }
+
+    fn plug_in(&self, host: usize, number: usize) -> Result<()> {
+        let (count, name) = (self.hosts.len() - 1, format!("eth{number}"));
+        // A process id means nothing inside another host, so the cable is laid from outside.
+        let (pid, switch, port) = (&self.hosts[host].pid, &self.hosts[count].pid, format!("{name}-of{host}"));
+        let cable =
+            format!("--target {switch} --net ip link add {port} type veth peer name {name} netns {pid}");
+        Job::new("nsenter").arguments(&cable).run()?.succeeded()?;
+        self.shell(count, &format!("ip link set {port} master switch{number} up"))?;
+        let (v4, v6) = (format!("10.77.{number}.{}", host + 1), format!("fd77:{number}::{}", host + 1));
+        self.shell(
                 host,
                 &format!(
                     "ip address add {v4}/24 dev {name}; ip address add {v6}/64 dev {name} nodad; ip link set {name} up
                      until grep -q up /sys/class/net/{name}/operstate; do sleep 0.02; done"
                 ),
-            )?;
-        }
-        Ok(())
+            )
+    }
+
+    /// Cuts `some` hosts off from the rest on the first network, and joins all others. No host sees its link go down.
+    pub fn partition(&self, some: &[usize]) -> Result<()> {
+        let count = self.hosts.len() - 1;
+        let switch = |host| {
+            format!(
+                "link set eth0-of{host} master {}\n",
+                if some.contains(&host) { "island" } else { "switch0" }
+            )
+        };
+        let script = format!(
+            "ip link add island up type bridge 2>/dev/null || true; echo '{}' | ip -batch -",
+            String::from_iter((0..count).map(switch))
+        );
+        self.shell(count, &script)
+    }
+
+    /// Ends all that runs on a host, of which no packet tells the others.
+    pub fn cut_power(&mut self, host: usize) -> Result<()> {
+        self.shell(self.hosts.len() - 1, &format!("ip link delete eth0-of{host}"))?;
+        Ok(self.hosts[host].keeper.wait().map(drop)?)
+    }
+
+    /// Starts a host again, with its old name and address on the first network.
+    pub fn reboot(&mut self, host: usize) -> Result<()> {
+        self.hosts[host] = boot(&format!("node{host}"), self.folder.path().join(format!("hosts{host}")))?;
+        self.plug_in(host, 0)
     }
 
     /// Runs a job on a host of its own.

@@ -1,7 +1,7 @@
 //! A command for a test host, and how it ended.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -77,6 +77,16 @@ pub struct Running {
 }
 
 impl Running {
+    /// The job's standard output so far.
+    pub fn printed(&self) -> String {
+        contents(&self.files[0])
+    }
+
+    /// The job's standard error so far.
+    pub fn complaints(&self) -> String {
+        contents(&self.files[1])
+    }
+
     pub fn finish(mut self) -> Result<Ending> {
         let start = Instant::now();
         while self.child.try_wait()?.is_none() {
@@ -85,14 +95,9 @@ impl Running {
             }
             std::thread::sleep(Duration::from_millis(20));
         }
-        let [stdout, stderr] = self.files.each_mut().map(|file| {
-            let mut bytes = Vec::new();
-            file.rewind()
-                .and_then(|()| file.read_to_end(&mut bytes))
-                .map(|_| String::from_utf8_lossy(&bytes).into())
-        });
+        let (stdout, stderr) = (self.printed(), self.complaints());
         let description = std::mem::take(&mut self.description);
-        Ok(Ending { status: self.child.wait()?, stdout: stdout?, stderr: stderr?, description })
+        Ok(Ending { status: self.child.wait()?, stdout, stderr, description })
     }
 }
 
@@ -100,6 +105,22 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
+}
+
+/// Reads without moving the offset, which the job shares.
+fn contents(file: &std::fs::File) -> String {
+    let mut bytes = vec![0; file.metadata().map_or(0, |metadata| metadata.len() as usize)];
+    file.read_exact_at(&mut bytes, 0).map(|()| String::from_utf8_lossy(&bytes).into()).unwrap_or_default()
+}
+
+/// Waits until `holds`, which is described as `what`. A job that takes longer counts as hung.
+pub fn eventually(what: &str, holds: impl Fn() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !holds() {
+        ensure!(start.elapsed() < PATIENCE / 10, "waited in vain for {what}");
+        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)));
+    }
+    Ok(())
 }
 
 pub struct Ending {

@@ -7,8 +7,11 @@ pub mod hosts;
 pub mod job;
 mod launchers;
 mod mpi;
+mod networks;
 mod ofi;
+mod outages;
 mod rails;
+mod services;
 mod tcp;
 pub mod tools;
 mod ucx;
@@ -39,7 +42,10 @@ pub fn main(library: Library, filter: Option<&str>, slow: bool) -> Result<()> {
     match library {
         Library::Ofi { is_plugin } => {
             // "auto" prefers a plug-in, but passes over the built-in libfabric where there is no fast NIC.
-            tcp::scenarios(&mut runner, if is_plugin { "ofi:tcp" } else { "tcp" });
+            let automatic = if is_plugin { "ofi:tcp" } else { "tcp" };
+            tcp::scenarios(&mut runner, automatic);
+            networks::scenarios(&mut runner, automatic);
+            services::scenarios(&mut runner);
             rails::scenarios(&mut runner, "tcp::rails", "tcp", Ok);
             launchers::scenarios(&mut runner);
             ofi::scenarios(&mut runner);

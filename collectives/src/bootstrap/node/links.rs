@@ -34,7 +34,7 @@ pub(super) enum News {
 
 enum State {
     /// With the frames to send once it is open.
-    Dialling(Call, Vec<Frame>),
+    Dialling(Box<Call>, Vec<Frame>),
     Open(Connection),
 }
 
@@ -79,7 +79,7 @@ impl Links {
         let found = self.links.iter().rfind(|(_, link)| link.node == peer.node && !link.is_closing);
         let id = found.map(|(&id, _)| id).unwrap_or_else(|| {
             let hello = Message::Hello { node: self.me.node, host: self.me.network }.encode();
-            self.insert(State::Dialling(dialler.call(peer), vec![hello]), peer.node, peer.network)
+            self.insert(State::Dialling(Box::new(dialler.call(peer)), vec![hello]), peer.node, peer.network)
         });
         let is_visible = peer.pid_space.is_some() && peer.pid_space == self.me.pid_space;
         if let Some(link) = self.links.get_mut(&id).filter(|link| is_visible && link.process.is_none())
@@ -184,11 +184,12 @@ impl Links {
                 link.host != self.me.network,
             );
             match (&end, &link.state) {
-                (Some(LinkEnd::Broken(cause) | LinkEnd::Missed(Miss { cause, is_refusal: false })), _) => {
-                    if is_remote && Hosts::shows_silence(cause) {
-                        hosts.note_silence(link.host, cause.kind());
-                    }
+                (Some(LinkEnd::Broken(cause) | LinkEnd::Missed(Miss { cause, is_refusal: false })), _)
+                    if is_remote && Hosts::shows_silence(cause) =>
+                {
+                    hosts.note_silence(link.host, cause.kind())
                 }
+                (Some(LinkEnd::Broken(_) | LinkEnd::Missed(_)), _) => {}
                 (None, State::Dialling(call, _)) if !call.dial.is_connected() => {}
                 _ if own.contains(&true) => hosts.note_answer(link.host),
                 _ => {}

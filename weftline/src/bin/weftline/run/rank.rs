@@ -46,7 +46,6 @@ impl Starter<'_> {
         };
         let failed = |cause| Error::system(format!("starting {}", self.command[0].display()), cause);
         // The supervisor waits for all its children at once, and not through this value.
-        #[expect(clippy::zombie_processes)]
         let mut child = tied_to_this_thread(&mut command).spawn().map_err(failed)?;
         if let (Some(taggers), Some(stdout), Some(stderr)) =
             (&mut self.taggers, child.stdout.take(), child.stderr.take())

@@ -1,0 +1,155 @@
+//! `weftline run` as the first process of a service, and `weftline status` on its job.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::command::{End, PROGRAM, isolated, weftline};
+use crate::{BENCH, assert_one_job, assert_refused, finish, free_root, prepare};
+
+fn run_script(options: &str, script: &str) -> End {
+    weftline(options.split(' ').chain(["--", "sh", "-c", script]), &[])
+}
+
+/// Sends the launcher a signal once both its ranks have printed a line.
+fn signalled(options: &str, script: &str, signal: Signal) -> End {
+    let mut run = prepare(PROGRAM, &format!("run -n 2 {options} -- sh -c"), "").arg(script).spawn().unwrap();
+    let mut stdout = BufReader::new(run.stdout.take().unwrap());
+    (0..2).for_each(|_| assert_ne!(stdout.read_line(&mut String::new()).unwrap(), 0));
+    kill_process(Pid::from_child(&run), signal).unwrap();
+    End { stdout: std::io::read_to_string(stdout).unwrap(), ..finish(run) }
+}
+
+#[test]
+fn signals_reach_the_handlers_of_ranks_and_of_their_children() {
+    let handler =
+        "trap 'sleep 0.3; echo saved; exit 0' TERM INT; echo ready; while :; do sleep 0.05; done 2>/dev/null";
+    for signal in [Signal::TERM, Signal::INT] {
+        let end = signalled("--grace 30", handler, signal);
+        assert_eq!((end.status, &*end.stdout), (0, "saved\nsaved\n"), "{}", end.stderr);
+    }
+    // The wrapper dies at once, and the launcher still waits for what it had started.
+    let end = signalled("--grace 30", &format!("sh -c \"{handler}\"; true"), Signal::TERM);
+    assert_eq!((end.status, &*end.stdout), (143, "saved\nsaved\n"), "{}", end.stderr);
+}
+
+#[test]
+fn ranks_that_outstay_the_grace_are_killed() {
+    let end = signalled("--grace 0.2", "trap '' TERM; echo ready; sleep 600", Signal::TERM);
+    assert_eq!(end.status, 137, "{}", end.stderr);
+}
+
+#[test]
+fn a_ranks_status_is_passed_on_and_the_others_are_stopped_or_go_on() {
+    let script = "[ $WEFTLINE_RANK = 0 ] || exit 42; sleep 3.5; echo done";
+    let end = run_script("run -n 2", &script.replace("3.5", "600"));
+    assert_eq!((end.status, &*end.stdout), (42, ""));
+    let end = run_script("run -n 2 --keep-going", script);
+    assert_eq!((end.status, &*end.stdout), (42, "done\n"));
+    assert_eq!(run_script("run -n 1", "kill -SEGV $$").status, 139);
+}
+
+#[test]
+fn a_failed_rank_is_restarted_so_many_times() {
+    let folder = tempfile::tempdir().unwrap();
+    for (restarts, status) in [(1, 7), (2, 0)] {
+        let file = folder.path().join(restarts.to_string()).display().to_string();
+        let end = run_script(
+            &format!("run -n 1 --restart {restarts}"),
+            &format!("echo >> {file}; [ $(wc -l < {file}) = 3 ] || exit 7"),
+        );
+        assert_eq!((end.status, end.stderr.matches("is started again").count()), (status, restarts));
+    }
+}
+
+#[test]
+fn lines_are_tagged_and_ranks_are_bound() {
+    let end = run_script(
+        "run -n 2 --tag --bind",
+        "grep Cpus_allowed_list /proc/self/status; printf unfinished >&2",
+    );
+    let sorted =
+        |text: &str| Vec::from_iter(std::collections::BTreeSet::from_iter(text.lines().map(String::from)));
+    assert_eq!(sorted(&end.stderr), ["[0] unfinished", "[1] unfinished"]);
+    let [first, second] = &sorted(&end.stdout)[..] else { panic!("{}", end.stdout) };
+    let has_several = rustix::thread::sched_getaffinity(None).unwrap().count() > 1;
+    assert_eq!(first.strip_prefix("[0] ").unwrap() != second.strip_prefix("[1] ").unwrap(), has_several);
+}
+
+#[test]
+fn nodes_make_one_job_and_bad_places_are_refused() {
+    let root = free_root();
+    let start = |node| {
+        let mut run =
+            prepare(PROGRAM, &format!("run -n 2 --nodes 2 --node-rank {node} --root {root} --"), "");
+        run.arg(PROGRAM).args(BENCH.split(' ')).arg("--json").spawn().unwrap()
+    };
+    assert_one_job([0, 1].map(start), 4);
+    for (arguments, words) in [
+        ("run -n 2 --nodes 2 --node-rank 2 -- true", "below 2"),
+        ("run -n 2 --nodes 2 --node-rank 1 -- true", "--root"),
+        ("run -n 2 --nodes 2 -- true", "--node-rank"),
+        ("run -n 2 --nodes 40000 --node-rank 0 -- true", "at most 65536"),
+        ("run -n 2 --grace soon -- true", "seconds"),
+        ("bench all_reduce --ranks 65537", "at most 65536"),
+    ] {
+        assert_refused(&weftline(arguments.split(' '), &[]), &[words]);
+    }
+}
+
+/// A job that is killed when this is dropped.
+struct Endless(Child);
+
+impl Drop for Endless {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+/// The first status of the process that `fits`.
+fn status_when(pid: u64, fits: impl Fn(&Value) -> bool) -> Value {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        let end = weftline(["status", &pid.to_string(), "--json"], &[]);
+        if let Some(status) = serde_json::from_str(&end.stdout).ok().filter(&fits) {
+            return status;
+        }
+        assert!(Instant::now() < deadline, "{}{}", end.stdout, end.stderr);
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+#[test]
+fn status_shows_a_live_job_from_its_launcher_or_any_rank_also_while_it_hangs() {
+    let mut run = isolated(PROGRAM);
+    run.args(["run", "-n", "3", "--", PROGRAM]).args("bench all_reduce -b 4K -e 4K -n 4000000000".split(' '));
+    let job = Endless(run.stdout(Stdio::null()).spawn().unwrap());
+    let status = status_when(job.0.id().into(), |status| status["ranks"][2]["calls"].as_u64() > Some(100));
+    assert!(status["ranks"][2]["last_call"].as_str().unwrap().contains("all_reduce(count 1024, f32, sum)"));
+    assert!(status["ranks"][0]["bytes"].as_u64() > Some(4096));
+
+    let pid = status["ranks"][1]["pid"].as_u64().unwrap();
+    kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP).unwrap();
+    let status =
+        status_when(pid, |status| status["ranks"][0]["state"] == "waiting" && status["straggler"] == 1);
+    assert_eq!(status["ranks"][1]["state"], "not_answering");
+    let text = weftline(["status", &status["ranks"][2]["pid"].to_string()], &[]).stdout;
+    assert!(text.contains("straggler: rank 1 (host") && text.contains("waiting for"), "{text}");
+
+    let mut watch = prepare(PROGRAM, &format!("status {} --watch --json", job.0.id()), "").spawn().unwrap();
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    assert_eq!(serde_json::from_str::<Value>(&lines.nth(1).unwrap().unwrap()).unwrap()["straggler"], 1);
+    drop(job);
+    lines.for_each(drop);
+    assert_eq!(finish(watch).status, 0);
+}
+
+#[test]
+fn status_says_when_there_is_no_job() {
+    assert_refused(&weftline(["status", "4294967295"], &[]), &["there is no process"]);
+    let idle = Endless(isolated("sleep").arg("600").spawn().unwrap());
+    assert_refused(&weftline(["status", &idle.0.id().to_string()], &[]), &["has a communicator"]);
+}
