@@ -54,7 +54,7 @@ impl Handler for Dispatcher {
                 encode(&self.health.stalls.answer(self.health.recorder.last(), failure))
             }
             Ok(Query::Progress) => encode(&self.health.progress()),
-            Ok(Query::Roll(digest)) => encode(&self.survivors.standing(from, digest)),
+            Ok(Query::Roll(digest, failure)) => encode(&self.survivors.standing(from, digest, failure)),
             Ok(Query::StandDown { is_binding }) => encode(&self.survivors.stand_down(from, is_binding)),
             Ok(Query::Invite(decision)) => encode(&self.survivors.accept(decision)),
             Err(error) => Err(error),

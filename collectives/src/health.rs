@@ -18,6 +18,7 @@ use crate::config::Config;
 use crate::diagnosis;
 use crate::job_status::{Progress, RankState, RankStatus};
 use crate::messages::Notice;
+use crate::night_watch::{NightWatch, Watched};
 use crate::recorder::{FlightRecorder, Report};
 use crate::stalls::{Finding, StallTracer, Wait};
 use crate::sync::lock;
@@ -31,6 +32,19 @@ const DOUBT_AFTER: Duration = Duration::from_secs(1);
 pub(crate) struct Departure {
     pub fate: Fate,
     pub noticed: Moment,
+}
+
+/// How often a device's session lets go of what its finished work was using.
+const REAP_EVERY: Duration = Duration::from_millis(50);
+
+/// Makes the calls into drivers that would otherwise fall to the bootstrap thread. A driver can hold a call up for as
+/// long as some kernel runs, and that kernel may be waiting for news which only that thread brings.
+static DEVICE_WATCH: NightWatch = NightWatch::new("weftline-reap");
+
+struct Attachment {
+    session: Arc<dyn Session>,
+    /// Absent on a blocking backend, whose session has nothing to reap and never waits to alert.
+    watched: Option<Watched>,
 }
 
 /// Shared by all of a communicator's threads. Holding it keeps the rank in the job.
@@ -49,7 +63,7 @@ pub(crate) struct Health {
     pub waits: Waits,
     trace_folder: Option<PathBuf>,
     /// The session that a failure wakes. It is present from the end of set-up until the communicator is dropped.
-    pub session: Mutex<Option<Arc<dyn Session>>>,
+    session: Mutex<Option<Attachment>>,
     /// Translates between ranks and the status block's local ranks, once set-up has settled the domains.
     topology: OnceLock<Arc<Topology>>,
     departures: Mutex<HashMap<Rank, Departure>>,
@@ -72,7 +86,7 @@ impl Health {
             status: Address::of(status_memory.host().as_ptr()),
             status_memory: status_memory.into(),
             recorder: FlightRecorder::new(),
-            stalls: Arc::new(StallTracer::new(bootstrap.directory().clone(), timeout)),
+            stalls: Arc::new(StallTracer::new(bootstrap.directory().clone(), timeout, config.patient)),
             waits: Waits::new(),
             bootstrap,
             trace_folder: config.trace_folder.clone(),
@@ -157,7 +171,6 @@ impl Health {
         if self.waits.is_stale(now) {
             self.waits.totals(self.status(), self.local_ranks());
         }
-        self.with_session(|session| session.reap());
     }
 
     /// Tells the stall tracer of a long wait in the call with the signature `ours`.
@@ -212,7 +225,12 @@ impl Health {
         });
         self.status().halt();
         if is_first {
-            self.with_session(|session| session.alert());
+            let nudge =
+                lock(&self.session).as_ref().and_then(|attached| Some(attached.watched.as_ref()?.nudge()));
+            match nudge.filter(|_| self.bootstrap.check_caller().is_err()) {
+                Some(nudge) => nudge.send(),
+                None => _ = self.with_session(|session| session.alert()),
+            }
         }
         failure.clone()
     }
@@ -329,8 +347,28 @@ impl Health {
         self.topology().zip(local_rank).and_then(of_domain).or(signaller.map(|ours| ours.root))
     }
 
+    pub fn attach(&self, session: Arc<dyn Session>, is_blocking: bool) -> Result<()> {
+        let tended = session.clone();
+        let look = move |is_nudged| {
+            if is_nudged {
+                tended.alert()
+            } else {
+                tended.reap()
+            }
+            REAP_EVERY
+        };
+        let watched = (!is_blocking).then(|| DEVICE_WATCH.add(look)).transpose()?;
+        *lock(&self.session) = Some(Attachment { session, watched });
+        Ok(())
+    }
+
+    pub fn detach(&self) {
+        let attachment = lock(&self.session).take();
+        drop(attachment);
+    }
+
     pub fn with_session<T>(&self, action: impl FnOnce(&dyn Session) -> T) -> Option<T> {
-        let session = lock(&self.session).clone();
+        let session = lock(&self.session).as_ref().map(|attached| attached.session.clone());
         session.as_deref().map(action)
     }
 

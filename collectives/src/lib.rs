@@ -52,6 +52,7 @@ mod health;
 mod job_status;
 mod memory;
 mod messages;
+mod night_watch;
 mod numa;
 mod planner;
 mod proxy;

@@ -40,8 +40,9 @@ pub(crate) enum Query {
     Waiting,
     /// Asks for the peer's state and counters.
     Progress,
-    /// Asks for the peer's [`Standing`] in a shrink, of which the asker excludes the ranks with this digest.
-    Roll(u64),
+    /// Asks for the peer's [`Standing`] in a shrink, of which the asker excludes the ranks with this digest. The
+    /// asker's failure comes along, since a stopped rank in the tree may be holding up its flood.
+    Roll(u64, Option<Error>),
     /// Tells the peer that it is left out of a shrink, and asks for its standing after that. If this is binding, the
     /// peer promises to be part of no other.
     StandDown { is_binding: bool },
@@ -56,12 +57,15 @@ pub(crate) enum Query {
 pub(crate) enum Standing {
     /// It has not called for one.
     Apart,
-    /// It waits for an invitation. The ranks that it excludes are listed only if they differ from the asker's.
-    Ready { has_failed: bool, excluded: Option<BTreeSet<Rank>> },
+    /// It waits for an invitation. The ranks that it excludes are listed only if they differ from the asker's. Those
+    /// that an earlier attempt has `barred` must be left out, whatever others say.
+    Ready { has_failed: bool, excluded: Option<BTreeSet<Rank>>, barred: BTreeSet<Rank> },
     /// It is busy with one, and cannot be counted on.
     Joining,
     /// It will be part of none.
     Out,
+    /// It will be part of none, but has another communicator without the asker.
+    Withdrawn,
     /// It has gone on without the asker.
     MovedOn,
 }

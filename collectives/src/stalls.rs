@@ -5,6 +5,7 @@
 //! the bootstrap tree.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -55,6 +56,10 @@ pub(crate) struct Answer {
 pub(crate) struct StallTracer {
     directory: Directory,
     timeout: Duration,
+    /// Whether calls have no deadline unless they set one.
+    is_patient: bool,
+    /// The shortest limit that any call has had, in milliseconds.
+    shortest_limit: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -74,13 +79,21 @@ struct State {
 }
 
 impl StallTracer {
-    pub fn new(directory: Directory, timeout: Duration) -> Self {
-        Self { directory, timeout, state: Mutex::default() }
+    pub fn new(directory: Directory, timeout: Duration, is_patient: bool) -> Self {
+        Self { directory, timeout, is_patient, shortest_limit: u64::MAX.into(), state: Mutex::default() }
+    }
+
+    /// Has inquiries start early enough for a call with a `limit` of its own.
+    pub fn expect_limit(&self, limit: Duration) {
+        self.shortest_limit
+            .fetch_min(limit.max(FRESH).as_millis().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
     }
 
     /// `call` names the call that waits.
     pub fn note(self: &Arc<Self>, wait: Wait, call: impl FnOnce() -> String) {
-        let (mut state, pause) = (lock(&self.state), warning_time(self.timeout));
+        let shortest = Duration::from_millis(self.shortest_limit.load(Ordering::Relaxed)).min(self.timeout);
+        let (mut state, pause) =
+            (lock(&self.state), (wait.waited / 2).clamp(warning_time(shortest), warning_time(self.timeout)));
         state.awaited.insert(wait.peer, (Moment::now(), wait.waited));
         let is_rested = state.outcome.as_ref().is_none_or(|(ended, _)| ended.elapsed() > pause);
         if !wait.patient && wait.waited > pause && is_rested && !state.is_inquiring {
@@ -133,7 +146,7 @@ impl StallTracer {
     }
 
     fn inquire(&self, wait: &Wait, call: &str) {
-        let (start, finding) = (Moment::now(), self.follow(wait.peer));
+        let (start, finding) = (Moment::now(), self.follow(wait.peer, wait.waited));
         let Finding { culprit, description, is_silent } = finding.clone().unwrap_or_else(|| Finding {
             culprit: wait.peer,
             description: format!("{}, which is waiting too", self.directory.describe(wait.peer)),
@@ -146,10 +159,16 @@ impl StallTracer {
         // only from within the current wait.
         let earlier = state.silence.filter(|&(since, rank)| rank == culprit && since.elapsed() <= waited);
         state.silence = is_silent.then(|| earlier.unwrap_or((start, culprit)));
-        if is_waiting && state.silence.is_some_and(|(since, _)| since.elapsed() > self.timeout) {
+        if is_waiting
+            && self.is_patient
+            && state.silence.is_some_and(|(since, _)| since.elapsed() > self.timeout)
+        {
             state.heard = Some(diagnosis::overdue(call, (None, self.timeout), Some(culprit), &description));
         }
-        if is_waiting && state.warned.is_none_or(|(at, rank)| rank != culprit || at.elapsed() > waited) {
+        if is_waiting
+            && waited > warning_time(self.timeout)
+            && state.warned.is_none_or(|(at, rank)| rank != culprit || at.elapsed() > waited)
+        {
             state.warned = Some((Moment::now(), culprit));
             drop(state);
             let rank = self.directory.rank();
@@ -158,8 +177,8 @@ impl StallTracer {
     }
 
     /// The first rank found to hold `peer` up. There is none if every rank on the way is itself waiting.
-    fn follow(&self, peer: Rank) -> Option<Finding> {
-        let patience = warning_time(self.timeout).min(ANSWER_TIME);
+    fn follow(&self, peer: Rank, waited: Duration) -> Option<Finding> {
+        let patience = warning_time(self.timeout).min(ANSWER_TIME).min(waited);
         let mut seen = HashSet::from([self.directory.rank()]);
         let mut queue: VecDeque<Rank> = [peer].into_iter().chain(self.awaited()).collect();
         while let Some(rank) = queue.pop_front() {

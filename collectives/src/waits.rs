@@ -16,6 +16,8 @@ const REPORTED: usize = 16;
 const READ_EVERY: Duration = Duration::from_secs(3600);
 /// A wait that goes on is noted far more often than this.
 const NOTE_GAP: Duration = Duration::from_secs(1);
+/// About how long a wait has lasted when it is first noted, unless the process was suspended.
+const FIRST_NOTE: Duration = Duration::from_millis(150);
 
 pub(crate) struct Waits(Mutex<State>);
 
@@ -46,7 +48,7 @@ impl Waits {
         let (mut state, now) = (lock(&self.0), Moment::now());
         let known = state.stall.filter(|&(_, noted)| now - noted < NOTE_GAP);
         // A suspension makes the wait seem to have begun earlier, so the latest estimate of its start is kept.
-        let began = known.map_or(now - NOTE_GAP, |(began, _)| began).max(now - waited);
+        let began = known.map_or(now - FIRST_NOTE, |(began, _)| began).max(now - waited);
         state.stall = Some((began, now));
         now - began
     }

@@ -1,9 +1,9 @@
 //! A clock for deadlines, which stands still while this process is suspended.
 //!
 //! A scheduler or a debugger may stop a whole job for hours, and its ranks must not blame each other when they go on.
-//! A process cannot see that it was stopped, only that time has jumped. So the clock moves by at most half a second
-//! from one reading to the next, by any thread. A thread that waits for a deadline must therefore read it at least
-//! every [`LONGEST_SLEEP`].
+//! A process cannot see that it was stopped, only that time has jumped. So more than half a second from one reading
+//! to the next, by any thread, counts as a tenth of one. A thread that waits for a deadline must therefore read the clock
+//! at least every [`LONGEST_SLEEP`].
 
 use std::ops::{Add, Sub};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +15,8 @@ use rustix::time::{ClockId, clock_gettime};
 pub const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// The most nanoseconds between two readings.
 const LONGEST_STEP: u64 = 500_000_000;
+/// What a longer step counts as. It is not zero, so that deadlines come even for a process that is starved.
+const JUMP: u64 = 100_000_000;
 
 /// A reading of the clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +38,7 @@ impl Clock {
         let latest = self.latest.load(Ordering::Acquire);
         let mut now = real.saturating_sub(self.skipped.load(Ordering::Relaxed));
         if now > latest + LONGEST_STEP {
-            now = latest + LONGEST_STEP;
+            now = latest + JUMP;
             self.skipped.fetch_max(real - now, Ordering::Relaxed);
         }
         self.latest.fetch_max(now, Ordering::Release).max(now)
@@ -109,10 +111,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_jump_counts_as_half_a_second_and_the_clock_never_goes_back() {
+    fn a_jump_counts_as_a_tenth_of_a_second_and_the_clock_never_goes_back() {
         let clock = Clock::new();
         let readings =
             [9_000, 9_200, 70_000, 70_100, 9_300, 70_400].map(|ms| clock.read(ms * 1_000_000) / 1_000_000);
-        assert_eq!(readings, [500, 700, 1200, 1300, 1300, 1600]);
+        assert_eq!(readings, [100, 300, 400, 500, 500, 800]);
     }
 }

@@ -82,7 +82,14 @@ fn recover(job: &Communicator, mut error: Error) -> Result<Communicator> {
     loop {
         eprintln!("{error}");
         error = match job.shrink(error.peer()) {
-            Err(another) if matches!(another.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) => another,
+            Err(another)
+                if matches!(
+                    another.kind(),
+                    ErrorKind::PeerLost | ErrorKind::Timeout | ErrorKind::Network
+                ) =>
+            {
+                another
+            }
             outcome => return outcome,
         };
     }

@@ -16,13 +16,23 @@ use crate::sync::lock;
 /// How long a host may leave the kernel's probes unanswered before a connection to it ends.
 pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
-/// The address at which each host has proven itself.
+/// The address at which a host has proven itself, and the way to it once this process has dialled it.
+type Route = (IpAddr, Option<Way>);
+
 #[derive(Clone, Default)]
-pub(super) struct Routes(Arc<Mutex<HashMap<Name, IpAddr>>>);
+pub(super) struct Routes(Arc<Mutex<HashMap<Name, Route>>>);
 
 impl Routes {
     pub fn note(&self, host: Name, ip: IpAddr) {
-        lock(&self.0).entry(host).or_insert(ip);
+        lock(&self.0).entry(host).or_insert((ip, None));
+    }
+
+    fn note_way(&self, host: Name, way: Way) {
+        if let Some(ip) = ip_of(&way) {
+            let mut routes = lock(&self.0);
+            let route = routes.entry(host).or_insert((ip, None));
+            route.1 = route.1.take().or((route.0 == ip).then_some(way));
+        }
     }
 }
 
@@ -53,11 +63,13 @@ impl Dialler {
         } else {
             (self.router)(&peer.addresses)
         };
-        let known = lock(&self.routes.0)
-            .get(&peer.network)
-            .copied()
-            .filter(|&ip| ways.iter().any(|way| ip_of(way) == Some(ip)));
+        let (known, taken) = lock(&self.routes.0).get(&peer.network).cloned().unzip();
+        let known = known.filter(|&ip| ways.iter().any(|way| ip_of(way) == Some(ip)));
         ways.retain(|way| known.is_none() || ip_of(way) == known);
+        // A way by the named interface that did not work would hold every dial up.
+        if matches!(taken, Some(Some(Way::Tcp { device: None, .. }))) {
+            ways.sort_by_key(|way| matches!(way, Way::Tcp { device: Some(_), .. }));
+        }
         // Any other address may lead to a stranger, whose refusal says nothing.
         let decisive = ways.iter().rfind(|way| ip_of(way) == ip_of(&ways[0])).cloned();
         let caller = Caller {
@@ -93,15 +105,20 @@ pub(super) struct Miss {
     pub cause: io::Error,
     /// Whether the host has answered that the process is not there.
     pub is_refusal: bool,
+    /// Whether the host has ever been reached.
+    pub is_known: bool,
 }
 
 impl Call {
     pub fn advance(&mut self) -> Result<Option<Connection>, Miss> {
         let is_refusal = |dial: &Dial| self.decisive.as_ref().is_some_and(|way| dial.was_refused(way));
-        let proven =
-            self.dial.advance().map_err(|cause| Miss { cause, is_refusal: is_refusal(&self.dial) })?;
+        let proven = self.dial.advance().map_err(|cause| Miss {
+            cause,
+            is_refusal: is_refusal(&self.dial),
+            is_known: self.is_known,
+        })?;
         Ok(proven.map(|proven| {
-            ip_of(&proven.way).inspect(|&ip| self.routes.note(self.host, ip));
+            self.routes.note_way(self.host, proven.way);
             Connection::new(proven.socket)
         }))
     }

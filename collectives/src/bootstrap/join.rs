@@ -72,6 +72,10 @@ impl Joiner<'_> {
             let occupied = listening.err().filter(|_| is_first && is_here);
             let limit = match (&occupied, &self.options.rendezvous) {
                 (Some(_), _) => self.began + OCCUPIED_FOR,
+                // A running job bears an outage for as long as its hosts may be silent.
+                (None, Rendezvous::Id(_)) if self.me.is_veteran => {
+                    self.deadline.min(self.began + self.options.silence.max(reach_time(self.options.timeout)))
+                }
                 (None, Rendezvous::Id(_)) => self.began + reach_time(self.options.timeout),
                 (None, Rendezvous::Root { .. }) => self.deadline,
             };

@@ -71,7 +71,7 @@ impl Peer {
 pub(crate) enum Fate {
     /// It has dropped the communicator.
     Left,
-    /// It has dropped a communicator whose set-up it did not finish, and may go on with an earlier one.
+    /// It has dropped the communicator, and may go on with an earlier or a smaller one.
     Withdrew,
     /// It has dropped the communicator after a shrink, and goes on without the ranks that were left out.
     MovedOn,

@@ -20,6 +20,8 @@ use super::{Bootstrap, FIREWALL, reach_time};
 
 /// How often waiting requests check whether their peers are gone, or their caller has given up.
 const RECHECK: Duration = Duration::from_millis(20);
+/// How long a request waits for a descriptor, which the requests beside it may be about to free.
+const SHORTAGE: Duration = Duration::from_millis(500);
 /// The most requests of one caller that are under way at once.
 const WINDOW: usize = 128;
 
@@ -161,7 +163,7 @@ impl Directory {
             // These come before the reads, because a rank may answer and then leave, and its answer must count.
             let has_given_up = gives_up();
             pending.retain_mut(|(index, request)| {
-                let (fate, is_late) = (self.fate(request.to), request.began.elapsed() >= patience);
+                let (fate, is_late) = (self.fate(request.to), request.is_late(patience));
                 let late =
                     |request: &mut Request<'_>| is_late.then(|| Outcome::Unanswered(request.obstacle.take()));
                 let outcome =
@@ -207,6 +209,14 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// The first dial of a new host may take its time. It has many addresses to try, and spares later dials that.
+    fn is_late(&self, patience: Duration) -> bool {
+        let is_exploring =
+            |call: &Call| !call.is_known && !call.dial.is_connected() && self.obstacle.is_none();
+        self.began.elapsed() >= patience
+            && !matches!(&self.stage, Stage::Dialling(call) if is_exploring(call))
+    }
+
     /// Goes as far as it can without waiting. It starts no new connection unless it `may_dial`.
     fn advance(&mut self, may_dial: bool) -> Option<Outcome> {
         let peer = &self.directory.peers[self.to.index()];
@@ -236,6 +246,9 @@ impl Request<'_> {
                         || self.directory.shared.failure.get().is_some() =>
                 {
                     return Some(Outcome::Gone(Fate::Exited));
+                }
+                Err(Miss { cause, .. }) if is_exhaustion(&cause) && self.began.elapsed() < SHORTAGE => {
+                    (self.stage, self.obstacle) = (pause, Some(cause))
                 }
                 Err(Miss { cause, .. }) if is_exhaustion(&cause) => {
                     let error = Error::system(format_args!("calling {}", peer.describe(self.to)), cause);

@@ -114,7 +114,8 @@ impl Communicator {
                 lobby.open();
             }
         }
-        *lock(&health.session) = Some(session.clone());
+        let is_blocking = config.device.executor().limits(1).blocking;
+        health.attach(session.clone(), is_blocking).inspect_err(|error| _ = health.fail(error.clone()))?;
         tracing::debug!(
             rank = rank.0,
             size = topology.size(),
@@ -123,7 +124,7 @@ impl Communicator {
             "connected"
         );
         Ok(Self {
-            is_blocking: config.device.executor().limits(1).blocking,
+            is_blocking,
             is_on_host: config.device.memory().is_host_memory(),
             health,
             survivors,
@@ -337,6 +338,9 @@ impl Communicator {
         if let Some(forecast) = &self.forecast {
             forecast.announce(work);
         }
+        work.iter()
+            .filter_map(|work| work.call.timeout)
+            .for_each(|limit| self.health.stalls.expect_limit(limit));
         Batch::new(self.session(), work, workers)
     }
 
@@ -385,7 +389,7 @@ impl Drop for Communicator {
             return;
         }
         self.release_streams();
-        lock(&self.health.session).take();
+        self.health.detach();
         // The wait for queued work belongs on this thread, not on one that is briefly using the session.
         while Arc::strong_count(&self.session) > 1 {
             std::thread::yield_now();

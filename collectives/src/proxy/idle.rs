@@ -1,19 +1,28 @@
-//! What the [night watch](super::night_watch) does for one proxy, and how often.
+//! What the [night watch](crate::night_watch) does for one proxy, and how often.
+//!
+//! A proxy that nobody polls must still answer peers now and then. The longer it has been idle, and the more proxies
+//! there are, the more rarely it is looked at.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use weftline_hal_core::Result;
 
-use super::night_watch::{Nudge, Watched};
 use super::pace::LONGEST_NAP;
 use super::server::Server;
 use super::{ProxyContext, Shared};
+use crate::night_watch::{NightWatch, Nudge, Watched};
 
 /// The least and the most time between polls. A peer's first message may need one before it can leave.
 const NAPS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
 /// The same while peers can write to windows.
 const WINDOW_NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(20)];
+/// How much each of the process's proxies adds to the most time between polls.
+const NAP_PER_PROXY: Duration = Duration::from_millis(5);
+
+static WATCH: NightWatch = NightWatch::new("weftline-idle");
+static PROXIES: AtomicU32 = AtomicU32::new(0);
 
 struct Idler {
     shared: Arc<Shared>,
@@ -42,7 +51,8 @@ pub(super) fn watch(
         poll_due: now,
         may_post: false,
     };
-    let watched = Watched::new(move |is_nudged| idler.look(is_nudged))?;
+    PROXIES.fetch_add(1, Ordering::Relaxed);
+    let watched = WATCH.add(move |is_nudged| idler.look(is_nudged))?;
     for slot in [&*nudge, &targets.nudge].into_iter().chain(server.as_ref().map(|server| &server.nudge)) {
         slot.get_or_init(|| watched.nudge());
     }
@@ -96,8 +106,14 @@ impl Idler {
     }
 }
 
+impl Drop for Idler {
+    fn drop(&mut self) {
+        PROXIES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 /// The time until the next poll of a proxy that has been `quiet`.
 fn nap(quiet: Duration, has_windows: bool) -> Duration {
     let (share, [least, most]) = if has_windows { (256, WINDOW_NAPS) } else { (4, NAPS) };
-    (quiet / share).clamp(least, most)
+    (quiet / share).min(NAP_PER_PROXY * PROXIES.load(Ordering::Relaxed)).clamp(least, most)
 }

@@ -2,12 +2,11 @@
 //! they are done. One proxy serves every backend and provider.
 //!
 //! A backend that runs on the calling thread polls the proxy itself. For other backends a [thread](server) polls while
-//! the communicator is in use. The process's [night watch](night_watch) answers peers the rest of the time.
+//! the communicator is in use. The process's [night watch](crate::night_watch) answers peers the rest of the time.
 
 mod call_log;
 mod forecast;
 mod idle;
-mod night_watch;
 mod one_sided;
 mod pace;
 mod server;
@@ -24,13 +23,13 @@ use weftline_hal_core::{Bytes, Device, Result};
 
 pub(crate) use self::call_log::CallLog;
 pub(crate) use self::forecast::Forecast;
-use self::night_watch::Watched;
 pub(crate) use self::one_sided::{Target, Targets};
 use self::server::Server;
 pub(crate) use self::sources::{Source, Sources};
 use self::traffic::Traffic;
 use crate::geometry::Geometry;
 use crate::health::Health;
+use crate::night_watch::Watched;
 use crate::sync::lock;
 
 /// An endpoint, and the memory that is registered with it and must be dropped after it.

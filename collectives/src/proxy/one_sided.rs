@@ -12,7 +12,7 @@ use weftline_hal_core::exec::queue::Stamp;
 use weftline_hal_core::memory::Memory;
 use weftline_hal_core::{Address, Bytes, Collective, Count, Error, Rank, Result, Signature};
 
-use super::night_watch::Nudge;
+use crate::night_watch::Nudge;
 use crate::sync::lock;
 
 /// Room for the longest one-sided message.

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use weftline_hal_core::exec::Pump;
 
 use super::forecast::Announced;
-use super::night_watch::Nudge;
 use super::pace::Pace;
 use super::{Forecast, ProxyContext, Shared};
+use crate::night_watch::Nudge;
 use crate::numa;
 use crate::sync::lock;
 
@@ -19,6 +20,8 @@ pub(super) struct Server {
     context: ProxyContext,
     announced: Arc<Announced>,
     is_stopping: AtomicBool,
+    /// The CPUs of the thread that connected. The one that launches may be bound to a single core, and spin there.
+    cpus: Option<CpuSet>,
     /// The latest thread, and whether it still polls.
     thread: Mutex<Option<(JoinHandle<()>, bool)>>,
     /// Hands the proxy back to the night watch.
@@ -28,7 +31,15 @@ pub(super) struct Server {
 impl Server {
     pub fn new(shared: Arc<Shared>, context: ProxyContext) -> Arc<Self> {
         let (announced, is_stopping, thread, nudge) = Default::default();
-        Arc::new(Self { shared, context, announced, is_stopping, thread, nudge })
+        Arc::new(Self {
+            shared,
+            context,
+            announced,
+            is_stopping,
+            cpus: sched_getaffinity(None).ok(),
+            thread,
+            nudge,
+        })
     }
 
     pub fn forecast(self: &Arc<Self>) -> Forecast {
@@ -81,6 +92,7 @@ impl Server {
     }
 
     fn serve(&self) {
+        self.cpus.inspect(|cpus| _ = sched_setaffinity(None, cpus));
         numa::move_to(self.context.device.info().numa_node);
         // Linux would let each nap run 50 µs over.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));

@@ -14,12 +14,12 @@ use weftline_hal_core::{Address, Bytes, Error, Rank, Result};
 use weftline_hal_support::clock::{LONGEST_SLEEP, Moment};
 use weftline_hal_support::exit::Pass;
 
-use super::night_watch::Nudge;
 use super::one_sided::INBOX_SIZE;
 use super::sources::SourceList;
 use super::{ProxyContext, RegisteredEndpoint};
 use crate::geometry::{COLLECTIVE_TAG, Geometry, ONE_SIDED_TAG};
 use crate::messages::Notice;
+use crate::night_watch::Nudge;
 use crate::stalls::Wait;
 
 /// How often pending messages are checked for lost peers and timeouts.

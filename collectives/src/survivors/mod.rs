@@ -44,6 +44,8 @@ struct State {
     /// The ranks that a binding invitation has left out. A later attempt leaves them out too, since others may have got
     /// through the first and take the invited ranks for the whole job.
     left_out: BTreeSet<Rank>,
+    /// The ranks that a shrink of the healthy communicator has left out. They must not take this rank for dead.
+    left_behind: BTreeSet<Rank>,
     /// Whether a binding shrink has succeeded here.
     has_moved_on: bool,
     /// Ranks among which a shrink needs a majority of its own, besides that of all.
@@ -80,16 +82,19 @@ impl Survivors {
     }
 
     /// Answers the roll call of `from`, which excludes the ranks with this digest.
-    pub fn standing(&self, from: Rank, their_digest: u64) -> Standing {
+    pub fn standing(&self, from: Rank, their_digest: u64, failure: Option<Error>) -> Standing {
+        failure.filter(|_| self.health.departure(from).is_none()).map(|error| self.health.fail(error));
         let state = lock(&self.state);
         match &state.phase {
-            _ if state.has_moved_on && state.left_out.contains(&from) => Standing::MovedOn,
+            _ if state.left_out.contains(&from) => Standing::MovedOn,
+            _ if self.health.has_left() && state.left_behind.contains(&from) => Standing::Withdrawn,
             _ if state.has_stood_down || self.health.has_left() && !state.has_moved_on => Standing::Out,
             Phase::Apart | Phase::Told(Err(_)) => Standing::Apart,
             Phase::Told(Ok(_)) => Standing::Joining,
             Phase::Ready(excluded) => Standing::Ready {
                 has_failed: self.health.check().is_err(),
                 excluded: (digest_of(excluded) != their_digest).then(|| BTreeSet::clone(excluded)),
+                barred: state.left_out.clone(),
             },
         }
     }
@@ -99,8 +104,9 @@ impl Survivors {
     pub fn stand_down(&self, from: Rank, is_binding: bool) -> Standing {
         let mut state = lock(&self.state);
         match state.phase {
-            _ if state.has_moved_on => return Standing::MovedOn,
+            _ if state.has_moved_on || state.left_out.contains(&from) => return Standing::MovedOn,
             _ if !is_binding => return Standing::Out,
+            _ if state.left_behind.contains(&from) => return Standing::Withdrawn,
             Phase::Ready(_) if from < self.health.bootstrap.rank() => {
                 state.phase = Phase::Told(Err(left_out()))
             }
@@ -116,15 +122,17 @@ impl Survivors {
     pub fn accept(&self, decision: Result<Invitation>) -> bool {
         let mut state = lock(&self.state);
         match (&state.phase, &decision) {
+            (_, Ok(invitation))
+                if invitation.parent_ranks.iter().any(|rank| state.left_out.contains(rank)) =>
+            {
+                return false;
+            }
             (Phase::Ready(_), _) => {}
             (Phase::Told(Ok(accepted)), Ok(again)) => return accepted.id == again.id,
             _ => return false,
         }
-        if let Some(Invitation { parent_ranks, .. }) =
-            decision.as_ref().ok().filter(|invitation| invitation.is_binding)
-        {
-            let all = (0..self.health.bootstrap.peers().len() as u32).map(Rank);
-            state.left_out.extend(all.filter(|rank| parent_ranks.binary_search(rank).is_err()));
+        if let Some(invitation) = decision.as_ref().ok().filter(|invitation| invitation.is_binding) {
+            state.left_out.extend(self.uninvited(invitation));
         }
         state.phase = Phase::Told(decision.map(Arc::new));
         self.changed.notify_all();
@@ -133,10 +141,19 @@ impl Survivors {
 
     /// Notes that this rank has the communicator of `invitation`.
     pub fn move_on(&self, invitation: &Invitation) {
+        let (mut state, bootstrap) = (lock(&self.state), &self.health.bootstrap);
         if invitation.is_binding {
-            lock(&self.state).has_moved_on = true;
-            self.health.bootstrap.set_fate(Fate::MovedOn);
+            state.has_moved_on = true;
+            bootstrap.set_fate(Fate::MovedOn);
+        } else if invitation.parent_ranks.len() < bootstrap.peers().len() {
+            state.left_behind.extend(self.uninvited(invitation));
+            bootstrap.set_fate(Fate::Withdrew);
         }
+    }
+
+    fn uninvited(&self, invitation: &Invitation) -> impl Iterator<Item = Rank> {
+        let all = (0..self.health.bootstrap.peers().len() as u32).map(Rank);
+        all.filter(|rank| invitation.parent_ranks.binary_search(rank).is_err())
     }
 
     /// Waits for an invitation, and leads if no lower rank does.
@@ -154,7 +171,8 @@ impl Survivors {
         }
         let excluded = Arc::new(excluded);
         state.phase = Phase::Ready(excluded.clone());
-        let (mut roll, start) = (Roll::new(self, excluded, state.electorate.clone()), Moment::now());
+        let (mut roll, start) =
+            (Roll::new(self, excluded, state.left_out.clone(), state.electorate.clone()), Moment::now());
         drop(state);
 
         let (turn, mut lower) = (Turn(self), None);

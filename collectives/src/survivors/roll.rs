@@ -40,6 +40,8 @@ pub(super) struct Roll<'a> {
     /// How long a doubtful rank is waited for.
     limit: Duration,
     excluded: Arc<BTreeSet<Rank>>,
+    /// The ranks that an earlier attempt has left out, here or on a rank that takes part.
+    barred: BTreeSet<Rank>,
     electorate: Option<BTreeSet<Rank>>,
     /// The other ranks that take part, with those that they exclude if that differs.
     ready: BTreeMap<Rank, Option<BTreeSet<Rank>>>,
@@ -55,6 +57,7 @@ impl<'a> Roll<'a> {
     pub fn new(
         survivors: &'a Survivors,
         excluded: Arc<BTreeSet<Rank>>,
+        barred: BTreeSet<Rank>,
         electorate: Option<BTreeSet<Rank>>,
     ) -> Self {
         let (bootstrap, (ready, has_failed, gone, silent)) =
@@ -66,6 +69,7 @@ impl<'a> Roll<'a> {
             start: Moment::now(),
             limit,
             excluded,
+            barred,
             electorate,
             ready,
             has_failed,
@@ -89,6 +93,10 @@ impl<'a> Roll<'a> {
 
     fn has_failed(&self) -> bool {
         self.has_failed || self.survivors.health.check().is_err()
+    }
+
+    fn query(&self) -> Query {
+        Query::Roll(digest_of(&self.excluded), self.survivors.health.check().err())
     }
 
     /// Asks `ranks`, notes what that shows, and returns those that are shrinking.
@@ -115,8 +123,10 @@ impl<'a> Roll<'a> {
                 Standing::Apart => {}
                 Standing::Out => _ = self.gone.insert(rank, Fate::Left),
                 Standing::MovedOn => _ = self.gone.insert(rank, Fate::MovedOn),
+                Standing::Withdrawn => _ = self.gone.insert(rank, Fate::Withdrew),
                 Standing::Joining => shrinking.push(rank),
-                Standing::Ready { has_failed, excluded } => {
+                Standing::Ready { has_failed, excluded, barred } => {
+                    self.barred.extend(barred);
                     self.has_failed |= has_failed;
                     self.ready.insert(rank, excluded);
                     shrinking.push(rank);
@@ -129,7 +139,7 @@ impl<'a> Roll<'a> {
     /// A lower rank that is shrinking too. The `last` one is tried first, and then the nearest, so that no rank is
     /// asked by many.
     pub fn find_lower(&mut self, last: Option<Rank>) -> Result<Option<Rank>> {
-        let query = Query::Roll(digest_of(&self.excluded));
+        let query = self.query();
         if !self.ask(last.as_slice(), &query, PATIENCE)?.is_empty() {
             return Ok(last);
         }
@@ -164,7 +174,8 @@ impl<'a> Roll<'a> {
         self.ready.values().flatten().flatten().for_each(|&rank| *votes.entry(rank).or_default() += 1);
         let voters =
             |rank: Rank| self.ready.len() + usize::from(rank != me && !self.ready.contains_key(&rank));
-        votes.into_iter().map(|(rank, votes)| (rank, votes >= voters(rank))).collect()
+        let voted = votes.into_iter().map(|(rank, votes)| (rank, votes >= voters(rank)));
+        voted.chain(self.barred.iter().map(|&rank| (rank, true))).collect()
     }
 
     /// One round as the leader. The ranks that take part are told of an error that concerns them all.
@@ -174,14 +185,20 @@ impl<'a> Roll<'a> {
             self.fate(*rank).is_none() && !self.ready.contains_key(rank) && before.get(rank) != Some(&true)
         };
         let asked = Vec::from_iter(self.others().filter(is_open));
-        let shrinking = self.ask(&asked, &Query::Roll(digest_of(&self.excluded)), PATIENCE)?;
-        if let Some(&lower) = shrinking
-            .first()
-            .filter(|&&lowest| lowest < me && (self.has_failed() || !self.excluded.contains(&lowest)))
-        {
+        let shrinking = self.ask(&asked, &self.query(), PATIENCE)?;
+        if let Some(&lower) = shrinking.first().filter(|&&lowest| {
+            lowest < me
+                && !self.barred.contains(&lowest)
+                && (self.has_failed() || !self.excluded.contains(&lowest))
+        }) {
             return Ok(Decision::Follow(lower));
         }
-        let gone = Vec::from_iter(self.ready.keys().copied().filter(|&rank| self.fate(rank).is_some()));
+        let gone = Vec::from_iter(
+            self.ready
+                .keys()
+                .copied()
+                .filter(|rank| self.fate(*rank).is_some() || self.barred.contains(rank)),
+        );
         gone.iter().for_each(|rank| _ = self.ready.remove(rank));
         if self.survivors.is_told() {
             return Ok(Decision::Wait);
@@ -234,7 +251,7 @@ impl<'a> Roll<'a> {
     fn check_majority(&mut self, ranks: &BTreeSet<Rank>) -> Result<bool> {
         let (is_binding, all) = (self.has_failed(), self.others());
         // The ranks that are left out of a healthy communicator go on using it, so it is enough that they are in reach.
-        if !is_binding || self.outvoting(ranks).is_some() {
+        if !is_binding || 2 * ranks.len() <= self.bootstrap.peers().len() || self.outvoting(ranks).is_some() {
             let doubtful =
                 Vec::from_iter(all.filter(|rank| !ranks.contains(rank) && self.fate(*rank).is_none()));
             self.ask(&doubtful, &Query::StandDown { is_binding }, GRACE)?;
@@ -255,7 +272,7 @@ impl<'a> Roll<'a> {
     }
 
     fn is_out_for_good(&self, rank: Rank) -> bool {
-        self.fate(rank).is_some_and(Fate::is_final)
+        self.fate(rank).is_some_and(|fate| fate.is_final() || fate == Fate::Withdrew && !self.has_failed())
     }
 
     /// The ranks that may live and are not among `ranks`, if they are more, or as many and have the lowest rank.

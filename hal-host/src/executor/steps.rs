@@ -67,7 +67,8 @@ impl Piece<'_> {
             }
             let mut order = Order {
                 flags: (u32::from(message.direction == Direction::Receive) * Order::RECEIVE)
-                    | (u32::from(call.patient) * Order::PATIENT),
+                    | (u32::from(call.patient) * Order::PATIENT)
+                    | (u32::from(call.timeout.is_some()) * Order::TIMED),
                 peer: message.peer.0,
                 tag: self.work.channels.tag
                     + self.channel * u32::from(Message::STREAMS)

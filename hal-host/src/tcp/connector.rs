@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use weftline_hal_core::net::EndpointOptions;
-use weftline_hal_core::{Rank, Result};
+use weftline_hal_core::{Error, Rank, Result};
 use weftline_hal_support::auth::{Handshake, Role};
 use weftline_hal_support::clock::Moment;
 use weftline_hal_support::sockets::{self, Caller, Dial, Proven, Scope, Socket, Way};
@@ -24,6 +24,8 @@ const REDIAL: Duration = Duration::from_millis(10);
 const WARN_AFTER: Duration = Duration::from_secs(3);
 /// How long it may be out of reach of an endpoint that has no connection yet, which most likely means a firewall.
 const FIRST_PATIENCE: Duration = Duration::from_secs(8);
+/// How long this process may be out of descriptors, while its other endpoints park their connections.
+const SHORTAGE: Duration = Duration::from_secs(2);
 /// The longest sleep while another endpoint may take in a connection for this one, and while one is expected.
 const SHARED_NAPS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(1)];
 
@@ -33,6 +35,8 @@ enum Progress {
     Wanted,
     /// Connected, or known to be out of reach.
     Decided,
+    /// The connection is being parked. The peer may finish that first, and dial the next at once.
+    Parking,
 }
 
 /// A connection that has yet to be chosen.
@@ -70,6 +74,10 @@ pub(super) struct Connector {
     progress: Vec<Progress>,
     attempts: VecDeque<Attempt>,
     quests: Vec<Quest>,
+    /// Since when no connection could be accepted.
+    starved: Option<Moment>,
+    /// Whether an attempt that was held can go on.
+    is_released: bool,
     /// The connections that have been made, and the reasons why others cannot be.
     pub outcomes: Vec<(Rank, io::Result<Socket>)>,
 }
@@ -95,6 +103,8 @@ impl Connector {
             progress: vec![Progress::Unused; options.size],
             attempts: VecDeque::new(),
             quests: Vec::new(),
+            starved: None,
+            is_released: false,
             outcomes: Vec::new(),
         })
     }
@@ -117,15 +127,22 @@ impl Connector {
         is_new
     }
 
-    /// Lets a pair connect again, once its connection has been put aside.
-    pub fn forget(&mut self, peer: Rank) {
-        self.progress[peer.index()] = Progress::Unused;
+    /// Keeps the pair's next connection waiting, while the present one is parked.
+    pub fn note_parking(&mut self, peer: Rank) {
+        self.progress[peer.index()] = Progress::Parking;
+    }
+
+    /// Lets a pair connect again if its connection was parked, and never again if it has failed.
+    pub fn note_end(&mut self, peer: Rank, is_parked: bool) {
+        self.progress[peer.index()] = if is_parked { Progress::Unused } else { Progress::Decided };
+        self.is_released |= self.has_attempt(peer);
     }
 
     /// The descriptors that are ready when [`Self::step`] has something to do.
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let dials = self.quests.iter().filter_map(|quest| quest.dial.as_ref()).flat_map(Dial::interests);
-        let attempts = self.attempts.iter().map(|attempt| PollFd::new(&attempt.socket, PollFlags::IN));
+        let attempts = self.attempts.iter().filter(|attempt| !attempt.is_held(&self.progress));
+        let attempts = attempts.map(|attempt| PollFd::new(&attempt.socket, PollFlags::IN));
         dials.chain(attempts).chain([PollFd::new(&self.inbox, PollFlags::IN)])
     }
 
@@ -134,12 +151,19 @@ impl Connector {
         let is_expecting = usize::from(!self.quests.is_empty());
         let due = |quest: &Quest| quest.dial.as_ref().map_or(Some(quest.dial_at), Dial::deadline);
         let look = self.inbox.is_shared().then(|| Moment::after(SHARED_NAPS[is_expecting]));
-        self.quests.iter().filter_map(due).chain(look).min()
+        self.quests.iter().filter_map(due).chain(look).chain(self.is_released.then(Moment::now)).min()
     }
 
     /// Does what can be done now.
     pub fn step(&mut self) -> Result<()> {
-        for socket in self.inbox.take()? {
+        self.is_released = false;
+        let (arrivals, accepted) = self.inbox.take();
+        self.starved = accepted.is_err().then(|| self.starved.unwrap_or_else(Moment::now));
+        // The listener is shared, so only an endpoint that needs a connection has reason to fail.
+        if !self.quests.is_empty() && self.starved.is_some_and(|since| since.elapsed() > SHORTAGE) {
+            accepted.map_err(|cause| Error::system("accepting a TCP connection", cause))?;
+        }
+        for socket in arrivals {
             let handshake = Handshake::new(Role::Acceptor, &self.secret, PURPOSE, self.rank.0)?;
             self.attempts.push_back(Attempt { socket, handshake: Some(handshake), peer: None });
             if self.attempts.len() > 2 * self.progress.len() + MAX_STRANGERS {
@@ -192,9 +216,9 @@ impl Connector {
             Ok(Some(Proven { socket, .. })) => {
                 self.attempts.push_back(Attempt { socket, handshake: None, peer: Some(peer) });
             }
-            Err(cause) if sockets::is_exhaustion(&cause) || out_of_reach > quest.patience => {
-                return Err(cause);
-            }
+            Err(cause) if sockets::is_exhaustion(&cause) && out_of_reach > SHORTAGE => return Err(cause),
+            Err(cause) if out_of_reach > quest.patience => return Err(cause),
+            Err(cause) if sockets::is_exhaustion(&cause) => {}
             Err(_) if self.has_attempt(peer) => {}
             // The listener outlives the endpoint, and then answers with something that is no handshake.
             Err(cause) if is_refused && cause.kind() == ErrorKind::InvalidData => {
@@ -239,11 +263,18 @@ impl Connector {
 }
 
 impl Attempt {
+    fn is_held(&self, progress: &[Progress]) -> bool {
+        self.peer.is_some_and(|peer| progress.get(peer.index()) == Some(&Progress::Parking))
+    }
+
     /// Succeeds when this is the pair's connection.
     fn advance(&mut self, rank: Rank, progress: &[Progress]) -> io::Result<Rank> {
         if let Some(handshake) = &mut self.handshake {
             self.peer = Some(Rank(handshake.advance(&mut self.socket)?.ok_or(ErrorKind::WouldBlock)?));
             self.handshake = None;
+        }
+        if self.is_held(progress) {
+            return Err(ErrorKind::WouldBlock.into());
         }
         let is_open = |peer: &Rank| {
             *peer != rank && progress.get(peer.index()).is_some_and(|&so_far| so_far != Progress::Decided)

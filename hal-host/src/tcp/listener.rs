@@ -77,18 +77,17 @@ impl Inbox {
         Arc::strong_count(&self.listener) > 1
     }
 
-    /// The connections that have come for this endpoint.
-    pub fn take(&self) -> Result<Vec<Socket>> {
+    /// The connections that have come for this endpoint, and why more cannot be accepted if that is so.
+    pub fn take(&self) -> (Vec<Socket>, std::io::Result<()>) {
         let (listener, mut events) = (&*self.listener, [std::mem::MaybeUninit::uninit()]);
-        let mut state = listener.state();
+        let (mut state, mut accepted) = (listener.state(), Ok(()));
         if epoll::wait(&listener.epoll, &mut events, Some(&Timespec::default()))
             .is_ok_and(|(ready, _)| !ready.is_empty())
         {
-            let accepted = listener.sockets.iter().try_for_each(|socket| listener.accept(socket, &mut state));
-            accepted.map_err(|cause| Error::system("accepting a TCP connection", cause))?;
+            accepted = listener.sockets.iter().try_for_each(|socket| listener.accept(socket, &mut state));
             listener.sort(&mut state);
         }
-        Ok(state.inboxes.get_mut(&self.token).map(std::mem::take).unwrap_or_default())
+        (state.inboxes.get_mut(&self.token).map(std::mem::take).unwrap_or_default(), accepted)
     }
 }
 

@@ -125,16 +125,6 @@ impl Outbound {
         }
         let fits = (self.written as u32).wrapping_sub(self.peer_read) <= SURELY_FITS;
         let safe = if fits { self.written } else { self.written.saturating_sub(socket.unsent()) };
-        self.settle_up_to(safe, peer, finished);
-    }
-
-    /// Goes on after a parked connection. Its peer writes no more to it, so nothing can undo what this end wrote.
-    pub fn resume(&mut self, peer: Rank, finished: &mut Vec<Completion>) {
-        self.settle_up_to(self.written, peer, finished);
-        self.is_held = false;
-    }
-
-    fn settle_up_to(&mut self, safe: u64, peer: Rank, finished: &mut Vec<Completion>) {
         while let Some((end, token, size)) = self.unsettled.pop_front_if(|(end, ..)| *end <= safe) {
             self.settled = end;
             finished.push(Completion { token, peer, size });

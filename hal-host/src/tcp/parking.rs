@@ -41,7 +41,8 @@ pub(super) fn is_due() -> bool {
 /// How far a connection is in being parked.
 #[derive(Default)]
 pub(super) struct Parking {
-    has_asked: bool,
+    /// Whether this end's frame has been queued.
+    pub has_asked: bool,
     /// Whether the peer's frame has been read, which is its last on this connection.
     pub has_heard: bool,
 }
@@ -56,7 +57,17 @@ impl Peer {
     }
 
     /// Whether the connection has carried its last frames.
-    pub fn is_parked(&self) -> bool {
+    pub fn is_draining(&self) -> bool {
         self.parking.has_heard && self.outbound.is_held
+    }
+
+    /// Whether the other host has all that was sent, too. Until then the bytes depend on this host staying up.
+    pub fn is_parked(&self) -> std::io::Result<bool> {
+        let Some(socket) = self.socket.as_ref().filter(|_| self.is_draining()) else { return Ok(false) };
+        let is_parked = !self.outbound.is_settling() && self.outbound.is_delivered(socket);
+        if !is_parked {
+            rustix::net::sockopt::socket_error(socket)??;
+        }
+        Ok(is_parked)
     }
 }

@@ -164,7 +164,7 @@ impl Reactor {
         if let Some(deadline) = self.connector.deadline() {
             limit = limit.min(deadline.remaining());
         }
-        if used(&self.slots, &self.active).any(|slot| slot.peer.outbound.is_settling()) {
+        if used(&self.slots, &self.active).any(Slot::awaits_its_queue) {
             limit = limit.min(QUEUE_PERIOD);
         }
         let mut watched = Vec::from_iter(self.connector.interests());
@@ -261,7 +261,8 @@ impl Reactor {
     /// Closes a connection that is parked or whose use has failed, and follows up either way.
     fn conclude(&mut self, index: usize, outcome: io::Result<()>) {
         let slot = slot(&mut self.slots, index, self.rank);
-        if outcome.is_err() || slot.peer.is_parked() {
+        let outcome = outcome.and_then(|()| slot.peer.is_parked());
+        if !matches!(outcome, Ok(false)) {
             let Slot { peer, interest, counted, .. } = slot;
             if let Some(socket) = peer.socket.take() {
                 // The peer may have closed because it has all that was sent.
@@ -274,13 +275,13 @@ impl Reactor {
             self.epoll.take_if(|_| self.in_epoll == 0);
             self.direct.retain(|&each| each != index);
             (*counted, peer.parking) = (None, Parking::default());
+            self.connector.note_end(peer.rank, outcome.is_ok());
             match outcome {
-                Ok(()) => {
-                    peer.outbound.resume(peer.rank, &mut self.context.finished);
-                    self.connector.forget(peer.rank);
-                }
+                Ok(_) => (peer.outbound.is_held, self.connector_due) = (false, Instant::now()),
                 Err(cause) => peer.closed = Some(cause),
             }
+        } else if slot.peer.parking.has_asked {
+            self.connector.note_parking(slot.peer.rank);
         }
         self.note_request(index);
     }
@@ -300,7 +301,11 @@ impl Drop for Reactor {
 
 impl Slot {
     fn has_work(&self) -> bool {
-        self.peer.wants_to_write() || self.peer.socket.is_some() && self.peer.outbound.is_settling()
+        self.peer.wants_to_write() || self.awaits_its_queue()
+    }
+
+    fn awaits_its_queue(&self) -> bool {
+        self.peer.socket.is_some() && (self.peer.outbound.is_settling() || self.peer.is_draining())
     }
 }
 

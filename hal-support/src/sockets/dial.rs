@@ -217,6 +217,14 @@ impl Dial {
 
 impl Attempt {
     fn advance(&mut self) -> io::Result<Option<u32>> {
+        let outcome = self.exchange();
+        match outcome {
+            Ok(None) | Err(_) if !self.is_connected => self.socket.rejection().map_or(outcome, Err),
+            outcome => outcome,
+        }
+    }
+
+    fn exchange(&mut self) -> io::Result<Option<u32>> {
         if let Some(preface) = self.preface {
             // A new socket takes so few bytes whole.
             match self.socket.write_all(&preface) {

@@ -5,6 +5,7 @@
 //! proves itself.
 
 mod dial;
+mod forks;
 mod interfaces;
 mod scope;
 mod socket;

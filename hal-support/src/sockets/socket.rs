@@ -14,7 +14,7 @@ use rustix::net::{
     SocketType, sockopt,
 };
 
-use super::Way;
+use super::{Way, forks};
 use crate::clock::{LONGEST_SLEEP, Moment};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -22,8 +22,7 @@ const BACKLOG: i32 = 4096;
 const SIOCOUTQ: Opcode = 0x5411;
 const SIOCOUTQNSD: Opcode = 0x894b;
 
-/// A stream socket. Dropping it ends its use even if a forked child still has it open, and queued bytes are still
-/// sent. A child that drops its copy leaves the parent's alone.
+/// A stream socket, which a forked child does not get. Dropping it ends its use, and queued bytes are still sent.
 #[derive(Debug)]
 pub struct Socket {
     fd: OwnedFd,
@@ -33,6 +32,7 @@ pub struct Socket {
 
 impl Socket {
     fn new(fd: OwnedFd, is_unix: bool) -> Self {
+        forks::withhold(&fd);
         Self { fd, is_unix, pid: std::process::id() }
     }
 
@@ -98,6 +98,14 @@ impl Socket {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// The error of a connection that is being made, if a router or a firewall has turned it down. The kernel reports
+    /// some of those as refusals, which otherwise show that nobody listens at the other end.
+    pub(super) fn rejection(&self) -> Option<io::Error> {
+        let is_rejected = !self.is_unix && net::recv(self, &mut [0; 1], RecvFlags::ERRQUEUE).is_ok();
+        is_rejected
+            .then(|| io::Error::new(io::ErrorKind::HostUnreachable, "no route, or rejected by a firewall"))
     }
 
     /// Two ends of a connection within this process.
@@ -194,6 +202,8 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        forks::forget(&self.fd);
+        // A child that is made without the C library's `fork` has the socket after all.
         if self.pid == std::process::id() {
             let _ = net::shutdown(&self.fd, Shutdown::Both);
         }

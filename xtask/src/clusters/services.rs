@@ -12,6 +12,8 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
 
     runner.scenario("services::an_idle_job_loses_silent_hosts_and_only_its_majority_goes_on", |runner| {
         let cluster = Cluster::new(4)?;
+        // A firewall that answers for a host must not make its ranks seem dead, or both sides would go on.
+        let rules = "table inet cut { chain out { type filter hook output priority 0; ip daddr { 10.77.0.1, 10.77.0.2 } tcp flags syn reject; }; }";
         // Rank 0 only looks at its status. The tree has no link between hosts 2 and 3, or to all of their ranks.
         let job = runner.program("service", "idle").env("WEFTLINE_SILENCE", "3");
         let hosts = (0..4).map(|host| {
@@ -20,6 +22,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         let hosts = hosts.collect::<Result<Vec<_>>>()?;
         eventually("idle ranks", || hosts.iter().all(|host| host.printed().matches("idle").count() == 3))?;
         cluster.partition(&[2, 3])?;
+        [2, 3].into_iter().try_for_each(|host| cluster.shell(host, &format!("echo '{rules}' | nft -f -")))?;
         for (host, running) in hosts.into_iter().enumerate() {
             let ending = running.finish()?;
             ending.said(3, &["is lost: its host has been silent for 3s"])?;
@@ -126,7 +129,7 @@ fn serve(runner: &Runner<'_>) -> Result<()> {
     expect(request(&cluster, 0, 100_000)?, "9592 by 6 ranks")?;
 
     // The second host to go has the root address and rank 0. Its request goes with it, and the client asks the next.
-    for (lost, limit, primes) in [(1, 3_000_000, 216_816), (0, 4_000_000, 283_146)] {
+    for (lost, limit, primes) in [(1, 1_500_000, 114_155), (0, 2_000_000, 148_933)] {
         let mut pending = request(&cluster, 0, limit)?;
         eventually("a request under way", || {
             hosts[lost].printed().contains(&format!("counts below {limit}"))
@@ -141,15 +144,15 @@ fn serve(runner: &Runner<'_>) -> Result<()> {
         eventually("the host's return", || {
             hosts[lost].printed().contains(&format!("[{}] rank {0} of 6", 2 * lost + 1))
         })?;
-        expect(request(&cluster, 0, 1_000_000)?, "78498 by 6 ranks")?;
+        expect(request(&cluster, 0, 500_000)?, "41538 by 6 ranks")?;
     }
 
-    let pending = request(&cluster, 0, 2_000_000)?;
+    let pending = request(&cluster, 0, 1_000_000)?;
     eventually("a request under way", || {
-        hosts.iter().all(|host| host.printed().matches("counts below 2000000").count() == 2)
+        hosts.iter().all(|host| host.printed().matches("counts below 1000000").count() == 2)
     })?;
     (0..3).try_for_each(|host| cluster.shell(host, "kill -TERM $(cat $TMPDIR/launcher)"))?;
-    expect(pending, "148933 by 6 ranks")?;
+    expect(pending, "78498 by 6 ranks")?;
     hosts.into_iter().try_for_each(|host| {
         let ending = host.finish()?;
         ending

@@ -62,6 +62,14 @@ impl Member {
         }
     }
 
+    /// Gives up a rank that has given this one up. No other rank is told, since that one is not lost to them.
+    pub(super) fn note_dismissal(&mut self, rank: Rank) {
+        if self.remove(rank, Fate::Silent) {
+            self.edges.retain(|edge| edge.rank != rank);
+            self.deliver(&Event::Gone { rank, fate: Fate::Silent });
+        }
+    }
+
     /// Acts on an event and passes it on, unless it was heard before. `source` is the rank that brought it.
     pub(super) fn publish(&mut self, event: Event, source: Option<Rank>) {
         let is_news = match &event {

@@ -16,6 +16,8 @@ use crate::bootstrap::warning_time;
 /// How long an overdue gather waits for the root's verdict, for each hop on the way there. The rank just below one
 /// that has stopped thus times out first, and blames the right rank.
 const VERDICT: Duration = Duration::from_millis(400);
+/// How long a new root waits for a result that the old one may have given to other ranks before it went.
+const SUCCESSION: Duration = Duration::from_millis(200);
 
 pub(super) type Values = Vec<Vec<u8>>;
 
@@ -33,7 +35,8 @@ pub(super) struct Gather {
     verdict_due: Option<Moment>,
     /// When the root first had a value of this round, and whether it has warned of the missing ones.
     started: Option<(Moment, bool)>,
-    gone: Vec<(Rank, Fate)>,
+    /// The ranks that are gone, and when that became known.
+    gone: Vec<(Rank, Fate, Moment)>,
     /// The local caller's result, until the caller is woken.
     outcome: Option<(Sender<Result<Values>>, Result<Values>)>,
     last_result: Option<Frame>,
@@ -61,7 +64,7 @@ impl Gather {
     }
 
     pub fn note_gone(&mut self, rank: Rank, fate: Fate) {
-        self.gone.push((rank, fate));
+        self.gone.push((rank, fate, Moment::now()));
     }
 
     /// Notes that `rank` has gained or lost an edge, because what went into an earlier one may never have left.
@@ -191,7 +194,10 @@ impl Member {
     fn check_values(&self) -> Result<()> {
         let Gather { values, gone, .. } = &self.gather;
         let stage = self.gather.stage();
-        if let Some(&(rank, fate)) = gone.iter().find(|(rank, _)| !values.contains_key(rank)) {
+        let is_missing = |&&(rank, _, since): &&(Rank, Fate, Moment)| {
+            !values.contains_key(&rank) && (rank > self.rank || since.elapsed() > SUCCESSION)
+        };
+        if let Some(&(rank, fate, _)) = gone.iter().find(is_missing) {
             let how = if fate == Fate::Silent { "was cut off" } else { "exited or left" };
             let message = format!("{} {how} before {stage:?}", describe(self.peers(), rank));
             return Err(Error::new(ErrorKind::PeerLost, message).with_peer(rank));

@@ -144,6 +144,7 @@ impl Member {
             Message::Event(Event::Gone { rank, .. }) if rank == self.rank => {}
             Message::Event(event) => self.publish(event, Some(from)),
             Message::Farewell => self.hear_farewell(from),
+            Message::Absent(Fate::Silent) => self.note_dismissal(from),
             Message::Absent(fate) => self.presume(from, fate),
             message => self.hear_of_gather(from, message),
         }

@@ -36,6 +36,8 @@ pub(super) struct Neighbour {
     dial_at: Option<Moment>,
     /// Whether anything has come from the neighbour.
     is_met: bool,
+    /// How the neighbour has gone, should the next dial be refused.
+    presumed: Fate,
     pub knows_we_left: bool,
 }
 
@@ -45,8 +47,8 @@ pub(in crate::bootstrap) enum LinkEnd {
     Closed,
     /// It could not be made.
     Missed(Miss),
-    /// The network has broken it.
-    Broken(io::Error),
+    /// The network has broken it. If it `is_abrupt`, a reset has, which also comes of a process that is killed.
+    Broken { cause: io::Error, is_abrupt: bool },
     /// The other process has ended.
     Died(Fate),
 }
@@ -73,6 +75,7 @@ impl Member {
                     since,
                     dial_at: Some(since),
                     is_met,
+                    presumed: Fate::Exited,
                     knows_we_left: false,
                 });
             }
@@ -107,6 +110,9 @@ impl Member {
             let is_reached = self.edge_to(rank).is_some();
             match end {
                 LinkEnd::Died(fate) => self.presume(rank, *fate),
+                LinkEnd::Broken { is_abrupt: true, .. } => {
+                    self.neighbour(rank).into_iter().for_each(|neighbour| neighbour.presumed = Fate::Killed)
+                }
                 LinkEnd::Missed(miss) if !is_reached => self.note_miss(rank, miss),
                 _ => {}
             }
@@ -117,18 +123,23 @@ impl Member {
         }
     }
 
-    fn note_miss(&mut self, rank: Rank, Miss { cause, is_refusal }: &Miss) {
+    fn note_miss(&mut self, rank: Rank, Miss { cause, is_refusal, is_known }: &Miss) {
         let (who, is_first_stage) = (self.directory.describe(rank), self.gather.is_first());
         let is_remote =
             self.peers().get(rank.index()).is_some_and(|peer| !self.directory.dialler.is_local(peer));
         // A host that has never been reached is more likely behind a firewall than down.
-        let unmet = self.neighbour(rank).filter(|neighbour| is_first_stage && is_remote && !neighbour.is_met);
+        let unmet = self
+            .neighbour(rank)
+            .filter(|neighbour| is_first_stage && is_remote && !is_known && !neighbour.is_met);
         let is_hopeless = unmet
             .map(|neighbour| neighbour.since)
             .is_some_and(|since| *is_refusal || since.elapsed() > reach_time(self.timeout));
         let attempt = format!("connecting to {who}");
         tracing::debug!("on {}: {attempt}: {cause}", self.rank);
-        let error = match cause.raw_os_error().filter(|_| is_exhaustion(cause)) {
+        let error = match cause
+            .raw_os_error()
+            .filter(|_| is_exhaustion(cause) && (is_first_stage || self.gather.is_running()))
+        {
             Some(code) => Some(Error::system(&attempt, io::Error::from_raw_os_error(code))),
             None if is_hopeless && *is_refusal => Some(
                 Error::new(ErrorKind::PeerLost, format!("{attempt}: {cause}"))
@@ -141,7 +152,8 @@ impl Member {
             self.publish(Event::GatherFailed(error.on_rank(self.rank).with_peer(rank)), None);
         }
         if *is_refusal {
-            self.presume(rank, Fate::Exited);
+            let fate = self.neighbour(rank).map_or(Fate::Exited, |neighbour| neighbour.presumed);
+            self.presume(rank, fate);
         }
     }
 
@@ -166,7 +178,9 @@ impl Member {
         if let Some(fate) = self.directory.fate(edge.rank) {
             return self.send(edge, last_word(fate));
         }
-        self.neighbour(edge.rank).into_iter().for_each(|neighbour| neighbour.is_met = true);
+        self.neighbour(edge.rank)
+            .into_iter()
+            .for_each(|neighbour| (neighbour.is_met, neighbour.presumed) = (true, Fate::Exited));
         if !self.edges.contains(&edge) {
             self.open(edge);
         }

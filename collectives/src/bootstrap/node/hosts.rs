@@ -27,6 +27,8 @@ struct Host {
     /// When its last probe ended, or `None` while one is queued.
     probed: Option<Moment>,
     asked: Moment,
+    /// Whether the host was ever needed or reached. Any other may just be behind a firewall.
+    is_known: bool,
 }
 
 #[derive(Default)]
@@ -57,7 +59,12 @@ impl Hosts {
 
     fn entry(&mut self, name: Name) -> &mut Host {
         let now = Moment::now();
-        let host = self.hosts.entry(name).or_insert(Host { silence: None, probed: Some(now), asked: now });
+        let host = self.hosts.entry(name).or_insert(Host {
+            silence: None,
+            probed: Some(now),
+            asked: now,
+            is_known: false,
+        });
         host.asked = now;
         host
     }
@@ -71,7 +78,13 @@ impl Hosts {
         !is_answer && !weftline_hal_support::sockets::is_exhaustion(cause)
     }
 
+    /// Notes the silence of a host that is needed, or was reached before.
     pub(super) fn note_silence(&mut self, name: Name, sign: ErrorKind) {
+        self.entry(name).is_known = true;
+        self.extend_silence(name, sign);
+    }
+
+    fn extend_silence(&mut self, name: Name, sign: ErrorKind) {
         // A connection that has timed out has met silence for at least this long.
         let (now, waited) =
             (Moment::now(), if sign == ErrorKind::TimedOut { KEEP_ALIVE / 2 } else { Duration::ZERO });
@@ -97,10 +110,24 @@ impl Hosts {
         for index in (0..self.probes.len().min(WINDOW)).rev() {
             let call = &mut self.probes[index];
             let (outcome, name) = (call.advance(), call.host);
+            let is_connected = call.dial.is_connected();
+            let is_outage = || self.hosts.values().any(|host| host.is_known && host.silence.is_some());
             match outcome {
-                Ok(None) if !call.dial.is_connected() => continue,
-                Err(Miss { cause, is_refusal: false }) if Self::shows_silence(&cause) => {
-                    self.note_silence(name, cause.kind())
+                Ok(None) if !is_connected => continue,
+                Err(Miss { cause, is_refusal: false, is_known }) if Self::shows_silence(&cause) => {
+                    match is_known {
+                        true => self.note_silence(name, cause.kind()),
+                        false if is_outage() => self.extend_silence(name, cause.kind()),
+                        false => self.note_answer(name),
+                    }
+                }
+                // The process is stopped, so more probes would pile up in its backlog. The kernel goes on with this one.
+                Ok(None)
+                    if self.probes.len() < WINDOW
+                        && self.hosts.get(&name).is_some_and(|host| host.asked.elapsed() < MEMORY) =>
+                {
+                    self.note_answer(name);
+                    continue;
                 }
                 _ => self.note_answer(name),
             }

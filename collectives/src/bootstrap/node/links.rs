@@ -28,7 +28,7 @@ impl LinkId {
 
 /// What the links have to tell the ranks.
 pub(super) enum News {
-    Message(LinkId, Route, Message),
+    Message(LinkId, Route, Box<Message>),
     Ended(LinkId, LinkEnd),
 }
 
@@ -127,7 +127,7 @@ impl Links {
     pub fn send(&mut self, id: LinkId, route: Route, frame: &Frame) {
         if id == LinkId::OWN {
             let decoded = Message::decode(frame.bytes()).ok().flatten();
-            self.news.extend(decoded.map(|(message, _)| News::Message(id, route, message)));
+            self.news.extend(decoded.map(|(message, _)| News::Message(id, route, message.into())));
         } else if let Some(link) = self.links.get_mut(&id) {
             if link.routes[0].replace(route) != Some(route) {
                 link.send(Message::Route(route).encode());
@@ -184,12 +184,14 @@ impl Links {
                 link.host != self.me.network,
             );
             match (&end, &link.state) {
-                (Some(LinkEnd::Broken(cause) | LinkEnd::Missed(Miss { cause, is_refusal: false })), _)
-                    if is_remote && Hosts::shows_silence(cause) =>
-                {
-                    hosts.note_silence(link.host, cause.kind())
-                }
-                (Some(LinkEnd::Broken(_) | LinkEnd::Missed(_)), _) => {}
+                (
+                    Some(
+                        LinkEnd::Broken { cause, .. }
+                        | LinkEnd::Missed(Miss { cause, is_refusal: false, .. }),
+                    ),
+                    _,
+                ) if is_remote && Hosts::shows_silence(cause) => hosts.note_silence(link.host, cause.kind()),
+                (Some(LinkEnd::Broken { .. } | LinkEnd::Missed(_)), _) => {}
                 (None, State::Dialling(call, _)) if !call.dial.is_connected() => {}
                 _ if own.contains(&true) => hosts.note_answer(link.host),
                 _ => {}
@@ -257,7 +259,10 @@ impl Link {
                     _ if has_exited || was_closed => {
                         Some(LinkEnd::Died(if self.is_exiting { Fate::Exited } else { Fate::Killed }))
                     }
-                    cause => cause.map(LinkEnd::Broken),
+                    cause => cause.map(|cause| LinkEnd::Broken {
+                        is_abrupt: !self.is_exiting && !Hosts::shows_silence(&cause),
+                        cause,
+                    }),
                 }
             }
             State::Open(_) => None,
@@ -273,7 +278,7 @@ impl Link {
                     self.send(Message::Closing.encode())
                 }
                 Message::Closing => {}
-                message => news.extend(self.routes[1].map(|route| News::Message(id, route, message))),
+                message => news.extend(self.routes[1].map(|route| News::Message(id, route, message.into()))),
             }
         }
     }

@@ -207,9 +207,11 @@ impl Service {
     fn pass_on(&mut self, news: News) {
         match news {
             News::Message(link, route, message) if self.members.contains_key(&route.to) => {
-                self.with(route.to, |member| member.hear(link, route.from, message));
+                self.with(route.to, |member| member.hear(link, route.from, *message));
             }
-            News::Message(link, Route { to, from }, Message::Neighbour { .. }) => {
+            News::Message(link, Route { to, from }, message)
+                if matches!(*message, Message::Neighbour { .. }) =>
+            {
                 self.links.send(link, Route { to: from, from: to }, &self.absence(to).encode());
             }
             News::Message(..) => {}

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use rustix::process::{Pid, Signal};
@@ -14,6 +15,9 @@ use crate::share::Share;
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
+
+/// How many threads are in the middle of writing a tagged line.
+static WRITING: AtomicUsize = AtomicUsize::new(0);
 
 /// What all of a command's ranks are started with.
 pub struct Starter<'a> {
@@ -69,10 +73,18 @@ fn tag(rank: u32, from: impl Read, mut to: impl Write) {
         let mut line = format!("[{rank}] ").into_bytes();
         let count = from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0);
         line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
-        if count == 0 || to.write_all(&line).is_err() {
+        WRITING.fetch_add(1, Ordering::Relaxed);
+        let is_over = count == 0 || to.write_all(&line).is_err();
+        WRITING.fetch_sub(1, Ordering::Relaxed);
+        if is_over {
             return;
         }
     }
+}
+
+/// Whether a tagged line is waiting for the reader of this command's output.
+pub fn is_output_stuck() -> bool {
+    WRITING.load(Ordering::Relaxed) > 0
 }
 
 /// Has the child killed when the thread that starts it ends.

@@ -1,5 +1,6 @@
 //! Watches a host's ranks: passes signals on, starts failed ranks again, and stops the rest when it is over.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsString, c_int};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -13,7 +14,7 @@ use weftline::{Error, Result};
 use weftline_hal_support::clock::{LONGEST_SLEEP, Moment};
 use weftline_hal_support::wait::outlasts;
 
-use super::rank::Starter;
+use super::rank::{self, Starter};
 use super::{Policy, cores};
 use crate::share::Share;
 
@@ -30,12 +31,13 @@ pub fn launch(share: &Share, policy: &Policy, command: &[OsString]) -> Result<Ve
     let _ = process::set_child_subreaper(Some(process::getpid()));
     let cpus = if policy.bind { cores::divide(share.ranks.len())? } else { Vec::new() };
     let starter = Starter { share, command, cpus, taggers: policy.tag.then(Vec::new) };
-    let due = |number| Rank { number, restarts: 0, state: State::Due(Moment::now()) };
+    let due = |number| Rank { number, restarts: 0, failure: None, state: State::Due(Moment::now()) };
     let mut supervisor = Supervisor {
         policy,
         starter,
         ranks: share.ranks.clone().map(due).collect(),
         stage: Stage::Running,
+        passed_on: BTreeSet::new(),
         failures: Vec::new(),
     };
     while supervisor.step()? {
@@ -44,7 +46,12 @@ pub fn launch(share: &Share, policy: &Policy, command: &[OsString]) -> Result<Ve
         }
     }
     let taggers = supervisor.starter.taggers.take().unwrap_or_default();
-    outlasts(LAST_LINES, || taggers.iter().any(|tagger| !tagger.is_finished()));
+    let is_tagging = || taggers.iter().any(|tagger| !tagger.is_finished());
+    // A reader that is slow, such as a pager, is waited for.
+    while outlasts(LAST_LINES, is_tagging)
+        && rank::is_output_stuck()
+        && signals.try_iter().all(|signal| signal == SIGCHLD)
+    {}
     Ok(std::mem::take(&mut supervisor.failures))
 }
 
@@ -70,6 +77,8 @@ fn listen() -> std::io::Result<Receiver<c_int>> {
 struct Rank {
     number: u32,
     restarts: u32,
+    /// Why it was last started again.
+    failure: Option<ExitStatus>,
     state: State,
 }
 
@@ -101,6 +110,8 @@ struct Supervisor<'a> {
     starter: Starter<'a>,
     ranks: Vec<Rank>,
     stage: Stage,
+    /// The signals that end the job if a rank dies of them.
+    passed_on: BTreeSet<c_int>,
     failures: Vec<(u32, ExitStatus)>,
 }
 
@@ -114,12 +125,23 @@ impl Supervisor<'_> {
         ended.sort_by_key(|(_, status)| status.signal().is_none());
         ended.into_iter().for_each(|(pid, status)| self.note_end(pid, status));
 
-        for rank in &mut self.ranks {
+        for index in 0..self.ranks.len() {
+            let (is_over, rank) = (self.is_over(), &mut self.ranks[index]);
             match (rank.state, self.stage) {
-                (State::Due(at), Stage::Running) if at.has_come() => {
-                    rank.state = State::Running(self.starter.start(rank.number)?)
+                (State::Due(_), Stage::Stopping { is_for_failure: false, .. }) => rank.state = State::Ended,
+                (State::Due(_), stage) if is_over || !matches!(stage, Stage::Running) => {
+                    rank.state = State::Ended;
+                    self.failures.extend(rank.failure.map(|status| (rank.number, status)));
                 }
-                (State::Due(_), Stage::Failing(_) | Stage::Stopping { .. }) => rank.state = State::Ended,
+                (State::Due(at), _) if at.has_come() => match self.starter.start(rank.number) {
+                    Ok(pid) => rank.state = State::Running(pid),
+                    Err(error) if rank.restarts == 0 => return Err(error),
+                    // The program may be in the middle of an upgrade. Its status is what a shell would give.
+                    Err(error) => {
+                        tracing::warn!("{error}");
+                        self.note_failure(index, ExitStatus::from_raw(127 << 8));
+                    }
+                },
                 (State::Lingering(group), _) if process::test_kill_process_group(group).is_err() => {
                     rank.state = State::Ended
                 }
@@ -143,11 +165,7 @@ impl Supervisor<'_> {
         let Some(index) = self.ranks.iter().position(|rank| rank.state == State::Running(pid)) else {
             return;
         };
-        // A rank that comes back after all others have finished would wait for them in vain.
-        let is_over = self.ranks.len() > 1
-            && self.ranks.iter().filter(|rank| rank.state == State::Succeeded).count()
-                == self.ranks.len() - 1;
-        let (Rank { number, restarts, state }, most) = (&mut self.ranks[index], self.policy.restart);
+        let Rank { number, state, .. } = &mut self.ranks[index];
         if let Stage::Stopping { is_for_failure, .. } = self.stage {
             *state = State::Lingering(pid);
             let has_obeyed = is_for_failure && matches!(status.signal(), Some(SIGTERM | libc::SIGKILL));
@@ -158,13 +176,36 @@ impl Supervisor<'_> {
         }
         // A failed rank's children would keep its device, its ports and its connections.
         let _ = process::kill_process_group(pid, Signal::KILL);
-        if matches!(self.stage, Stage::Running) && *restarts < most && !is_over {
-            (*restarts, *state) = (*restarts + 1, State::Due(Moment::after(BEFORE_RESTART)));
+        match status.signal().filter(|signal| self.passed_on.contains(signal)) {
+            // The terminal has gone or the user has quit, and the program does not handle that.
+            Some(_) => {
+                *state = State::Ended;
+                self.failures.push((*number, status));
+                self.stop(Signal::TERM, true);
+            }
+            None => self.note_failure(index, status),
+        }
+    }
+
+    /// Whether the job has done its work, so that a rank which came back would wait for the others in vain.
+    fn is_over(&self) -> bool {
+        let is_working =
+            |rank: &Rank| rank.restarts == 0 && matches!(rank.state, State::Due(_) | State::Running(_));
+        self.ranks.iter().any(|rank| rank.state == State::Succeeded) && !self.ranks.iter().any(is_working)
+    }
+
+    fn note_failure(&mut self, index: usize, status: ExitStatus) {
+        self.ranks[index].state = State::Ended;
+        let (may_restart, most) =
+            (matches!(self.stage, Stage::Running) && !self.is_over(), self.policy.restart);
+        let Rank { number, restarts, failure, state } = &mut self.ranks[index];
+        if may_restart && *restarts < most {
+            (*restarts, *failure, *state) =
+                (*restarts + 1, Some(status), State::Due(Moment::after(BEFORE_RESTART)));
             return tracing::warn!(
                 "rank {number} ended with {status}, and is started again ({restarts} of {most})"
             );
         }
-        *state = State::Ended;
         self.failures.push((*number, status));
         match self.stage {
             _ if self.policy.keep_going => {
@@ -180,10 +221,17 @@ impl Supervisor<'_> {
             (SIGINT, _) if matches!(self.stage, Stage::Stopping { is_for_failure: false, .. }) => {
                 self.signal(Signal::KILL)
             }
-            (SIGTERM | SIGINT | SIGHUP | SIGQUIT, Some(signal)) => self.stop(signal, false),
+            (SIGTERM | SIGINT, Some(signal)) => self.stop(signal, false),
+            // A service may take these as orders to reload or to dump its stacks.
+            (SIGHUP | SIGQUIT, Some(named)) => {
+                self.passed_on.insert(signal);
+                self.signal(named);
+            }
             (SIGTSTP, _) => {
                 self.signal(Signal::STOP);
                 let _ = signal_hook::low_level::emulate_default_handler(SIGTSTP);
+                // The first process of a container cannot stop itself, and gets no SIGCONT.
+                self.signal(Signal::CONT);
             }
             (SIGCONT | SIGUSR1 | SIGUSR2, Some(signal)) => self.signal(signal),
             _ => {}

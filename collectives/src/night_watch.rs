@@ -1,7 +1,4 @@
-//! The one thread that looks after all of a process's idle proxies.
-//!
-//! A proxy that nobody polls must still answer peers now and then. The longer it has been idle the more rarely it is
-//! looked at, so that hundreds of idle communicators cost next to nothing.
+//! One thread that does a recurring chore for all of a process's communicators, so that hundreds cost next to nothing.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -12,7 +9,7 @@ use weftline_hal_core::{Error, Result};
 
 use crate::sync::lock;
 
-/// Looks after one proxy, and says how long it can then be left alone. It is told whether it has been nudged.
+/// Does the chore for one communicator, and says how long it can then be left alone. It is told whether it has been nudged.
 type Look = Box<dyn FnMut(bool) -> Duration + Send>;
 
 struct Ward {
@@ -20,7 +17,7 @@ struct Ward {
     is_nudged: AtomicBool,
 }
 
-struct Watch {
+struct Running {
     /// The process in which the thread runs.
     pid: u32,
     thread: Thread,
@@ -28,14 +25,18 @@ struct Watch {
     arrivals: Vec<Arc<Ward>>,
 }
 
-static WATCH: Mutex<Option<Watch>> = Mutex::new(None);
+/// The thread runs only while it has wards.
+pub(crate) struct NightWatch {
+    name: &'static str,
+    running: Mutex<Option<Running>>,
+}
 
-/// A proxy's place on the watch. Once that is dropped, its look is not running and never runs again.
-pub(super) struct Watched(Nudge);
+/// A communicator's place on the watch. Once that is dropped, its look is not running and never runs again.
+pub(crate) struct Watched(Nudge);
 
-/// Has a proxy looked at now.
+/// Has a ward looked at now.
 #[derive(Clone)]
-pub(super) struct Nudge {
+pub(crate) struct Nudge {
     ward: Arc<Ward>,
     thread: Thread,
 }
@@ -47,16 +48,21 @@ impl Nudge {
     }
 }
 
-impl Watched {
-    pub fn new(look: impl FnMut(bool) -> Duration + Send + 'static) -> Result<Self> {
+impl NightWatch {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, running: Mutex::new(None) }
+    }
+
+    pub fn add(&'static self, look: impl FnMut(bool) -> Duration + Send + 'static) -> Result<Watched> {
         let ward = Arc::new(Ward { look: Mutex::new(Some(Box::new(look))), is_nudged: false.into() });
-        let mut watch = lock(&WATCH);
-        let Watch { thread, arrivals, .. } = match &mut *watch {
+        let mut watch = lock(&self.running);
+        let Running { thread, arrivals, .. } = match &mut *watch {
             Some(running) if running.pid == std::process::id() => running,
             watch => {
-                let thread = std::thread::Builder::new().name("weftline-idle".into()).spawn(keep_watch);
+                let thread =
+                    std::thread::Builder::new().name(self.name.into()).spawn(|| keep_watch(&self.running));
                 let thread = thread.map_err(|cause| Error::system("starting a thread", cause))?;
-                watch.insert(Watch {
+                watch.insert(Running {
                     pid: std::process::id(),
                     thread: thread.thread().clone(),
                     arrivals: Vec::new(),
@@ -65,9 +71,11 @@ impl Watched {
         };
         arrivals.push(ward.clone());
         thread.unpark();
-        Ok(Self(Nudge { ward, thread: thread.clone() }))
+        Ok(Watched(Nudge { ward, thread: thread.clone() }))
     }
+}
 
+impl Watched {
     pub fn nudge(&self) -> Nudge {
         self.0.clone()
     }
@@ -81,7 +89,7 @@ impl Drop for Watched {
     }
 }
 
-fn keep_watch() {
+fn keep_watch(running: &Mutex<Option<Running>>) {
     // Each ward has the earliest and the latest time for its next look, so that one wake-up serves many.
     let mut wards = Vec::<(Arc<Ward>, [Instant; 2])>::new();
     loop {
@@ -98,7 +106,7 @@ fn keep_watch() {
                 .inspect(|&nap| *due = [now + nap * 3 / 4, now + nap])
                 .is_some()
         });
-        let mut watch = lock(&WATCH);
+        let mut watch = lock(running);
         wards
             .extend(watch.iter_mut().flat_map(|watch| watch.arrivals.drain(..)).map(|ward| (ward, [now; 2])));
         let Some(due) = wards.iter().map(|(_, due)| due[1]).min() else { return *watch = None };
