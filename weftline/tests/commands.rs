@@ -102,7 +102,7 @@ fn a_flag_wins_over_its_variable() {
 #[test]
 fn bad_usage_exits_with_2_and_names_the_cause() {
     for (arguments, words) in [
-        ("bench allreduce", "all_reduce"),
+        ("bench all_deduce", "all_reduce"),
         ("bench all_reduce --backend abacus", "host"),
         ("bench all_reduce --algo star", "two_shot"),
         ("bench all_reduce --net pigeon", "tcp"),
@@ -168,14 +168,6 @@ fn bench_is_one_rank_under_run() {
     let end = weftline(["run", "-n", "3", "--", PROGRAM, "bench", "all_gather", "-e", "64", "--json"], &[]);
     assert_eq!(end.status, 0, "{}", end.stderr);
     assert_eq!(serde_json::from_str::<Value>(&end.stdout).unwrap()["ranks"], 3);
-}
-
-#[test]
-fn run_names_a_failed_rank_and_stops_the_others() {
-    let script = "[ $WEFTLINE_RANK = 1 ] && exit 7; exec sleep 600";
-    let end = weftline(["run", "-n", "2", "--", "sh", "-c", script], &[]);
-    assert_eq!((end.status, &*end.stdout), (1, ""));
-    assert!(end.stderr.contains("rank 1 ended with exit status: 7"), "{}", end.stderr);
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! `weftline run` as the first process of a service, and `weftline status` on its job.
 
 use std::io::{BufRead, BufReader};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, Uid, kill_process};
 use serde_json::Value;
 
 use crate::command::{End, PROGRAM, isolated, weftline};
@@ -37,6 +39,15 @@ fn signals_reach_the_handlers_of_ranks_and_of_their_children() {
 }
 
 #[test]
+fn a_hangup_ends_only_ranks_that_do_not_handle_it() {
+    let reloads =
+        "trap 'sleep 0.5; echo reloaded; exit 0' HUP; echo ready; while :; do sleep 0.05; done 2>/dev/null";
+    let end = signalled("--grace 0", reloads, Signal::HUP);
+    assert_eq!((end.status, &*end.stdout), (0, "reloaded\nreloaded\n"), "{}", end.stderr);
+    assert_eq!(signalled("--restart 5", "echo ready; exec sleep 600", Signal::HUP).status, 129);
+}
+
+#[test]
 fn ranks_that_outstay_the_grace_are_killed() {
     let end = signalled("--grace 0.2", "trap '' TERM; echo ready; sleep 600", Signal::TERM);
     assert_eq!(end.status, 137, "{}", end.stderr);
@@ -47,6 +58,7 @@ fn a_ranks_status_is_passed_on_and_the_others_are_stopped_or_go_on() {
     let script = "[ $WEFTLINE_RANK = 0 ] || exit 42; sleep 3.5; echo done";
     let end = run_script("run -n 2", &script.replace("3.5", "600"));
     assert_eq!((end.status, &*end.stdout), (42, ""));
+    assert!(end.stderr.contains("rank 1 ended with exit status: 42"), "{}", end.stderr);
     let end = run_script("run -n 2 --keep-going", script);
     assert_eq!((end.status, &*end.stdout), (42, "done\n"));
     assert_eq!(run_script("run -n 1", "kill -SEGV $$").status, 139);
@@ -63,6 +75,12 @@ fn a_failed_rank_is_restarted_so_many_times() {
         );
         assert_eq!((end.status, end.stderr.matches("is started again").count()), (status, restarts));
     }
+}
+
+#[test]
+fn no_rank_is_restarted_for_a_job_that_is_over() {
+    let end = run_script("run -n 3 --restart 1000000", "[ $WEFTLINE_RANK = 0 ] || exit 7; sleep 1");
+    assert_eq!(end.status, 7, "{}", end.stderr);
 }
 
 #[test]
@@ -145,6 +163,35 @@ fn status_shows_a_live_job_from_its_launcher_or_any_rank_also_while_it_hangs() {
     drop(job);
     lines.for_each(drop);
     assert_eq!(finish(watch).status, 0);
+}
+
+#[test]
+fn another_user_gets_no_status() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can act as another user");
+    }
+    let mut bench = isolated(PROGRAM);
+    bench.args("bench all_reduce --backend host --threads -b 4K -e 4K -n 4000000000".split(' '));
+    let job = Endless(bench.stdout(Stdio::null()).spawn().unwrap());
+    status_when(job.0.id().into(), |status| status["ranks"][1]["calls"].as_u64() > Some(0));
+    let files = std::fs::read_dir(format!("/proc/{}/fd", job.0.id())).unwrap();
+    let files = Vec::from_iter(files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok()));
+    let name_of = |line: &str| {
+        let [.., inode, name] = Vec::from_iter(line.split_whitespace())[..] else { return None };
+        let is_the_jobs = files.contains(&format!("socket:[{inode}]").into());
+        (is_the_jobs && name.contains("-status-")).then(|| name[1..].to_owned())
+    };
+    let name = std::fs::read_to_string("/proc/net/unix").unwrap().lines().find_map(name_of).unwrap();
+    let ask_as = |user| {
+        let address = SocketAddr::from_abstract_name(&name).unwrap();
+        let asker = std::thread::spawn(move || {
+            rustix::thread::set_thread_uid(Uid::from_raw(user)).unwrap();
+            std::io::read_to_string(UnixStream::connect_addr(&address).unwrap()).unwrap()
+        });
+        asker.join().unwrap()
+    };
+    assert!(ask_as(0).contains("all_reduce"));
+    assert_eq!(ask_as(65534), "");
 }
 
 #[test]
