@@ -10,6 +10,7 @@
 //! | `digest` | A hash that is the same on every rank |
 //! | `sync` | Locking that survives a panic |
 //! | `task_thread` | A thread that runs tasks in order |
+//! | `night_watch` | A thread that does a recurring chore for all communicators |
 //! | `numa` | Keeping threads and their memory near a device |
 //! | `geometry` | How scratch is divided into channels and queues |
 //! | `topology_facts` | The cost model's figures, measured times, and a topology's bottlenecks and rings |

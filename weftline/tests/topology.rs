@@ -180,7 +180,7 @@ fn a_count_repeats_a_machine() {
         12
     );
     for (name, cause) in
-        [("0xa100-8", "not 0"), ("999999xa100-8", "1 to 131072"), ("h100", "the presets are")]
+        [("0xa100-8", "not 0"), ("999999xa100-8", "65536"), ("h100", "the presets are")]
     {
         assert!(load(name).unwrap_err().to_string().contains(cause), "{name}");
     }

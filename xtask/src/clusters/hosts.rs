@@ -72,8 +72,9 @@ impl Cluster {
         let (count, name) = (self.hosts.len() - 1, format!("eth{number}"));
         // A process id means nothing inside another host, so the cable is laid from outside.
         let (pid, switch, port) = (&self.hosts[host].pid, &self.hosts[count].pid, format!("{name}-of{host}"));
-        let cable =
-            format!("--target {switch} --net ip link add {port} type veth peer name {name} netns {pid}");
+        // A host keeps its hardware address when it starts again, as other hosts' caches expect.
+        let end = format!("name {name} address 02:77:00:00:{number:02x}:{host:02x} netns {pid}");
+        let cable = format!("--target {switch} --net ip link add {port} type veth peer {end}");
         Job::new("nsenter").arguments(&cable).run()?.succeeded()?;
         self.shell(count, &format!("ip link set {port} master switch{number} up"))?;
         let (v4, v6) = (format!("10.77.{number}.{}", host + 1), format!("fd77:{number}::{}", host + 1));
