@@ -61,6 +61,8 @@ inline bool barrier_any(bool vote) { return block_barrier(vote).yes != 0; }
 inline u32 warp_vote(bool vote) { return ::warp_barrier(vote); }
 inline void warp_barrier() { ::warp_barrier(false); }
 
+// Each poll gives way to all other threads, so few of them fill a millisecond.
+constexpr u32 POLLS_PER_INSPECTION = 32;
 inline void between_polls() { heed_faults(), yield_thread(); }
 inline void trap() { ::trap(); }
 inline u64 now_ns(u64) { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }

@@ -18,30 +18,34 @@ fn run_script(options: &str, script: &str) -> End {
 
 /// Sends the launcher a signal once both its ranks have printed a line.
 fn signalled(options: &str, script: &str, signal: Signal) -> End {
-    let mut run = prepare(PROGRAM, &format!("run -n 2 {options} -- sh -c"), "").arg(script).spawn().unwrap();
+    // The tests may have been started with the signal ignored, as under `nohup`.
+    let mut run = prepare("env", "--default-signal", "");
+    run.arg(PROGRAM).args(format!("run -n 2 {options} -- bash -c").split(' ')).arg(script);
+    let mut run = run.spawn().unwrap();
     let mut stdout = BufReader::new(run.stdout.take().unwrap());
     (0..2).for_each(|_| assert_ne!(stdout.read_line(&mut String::new()).unwrap(), 0));
     kill_process(Pid::from_child(&run), signal).unwrap();
     End { stdout: std::io::read_to_string(stdout).unwrap(), ..finish(run) }
 }
 
+/// The end of a rank's script, in which a trap can run at any time for a minute.
+const WORK: &str = "echo ready; for _ in {1..1200}; do sleep 0.05; done 2>/dev/null";
+
 #[test]
 fn signals_reach_the_handlers_of_ranks_and_of_their_children() {
-    let handler =
-        "trap 'sleep 0.3; echo saved; exit 0' TERM INT; echo ready; while :; do sleep 0.05; done 2>/dev/null";
+    let handler = &format!("trap 'sleep 0.3; echo saved; exit 0' TERM INT; {WORK}");
     for signal in [Signal::TERM, Signal::INT] {
         let end = signalled("--grace 30", handler, signal);
         assert_eq!((end.status, &*end.stdout), (0, "saved\nsaved\n"), "{}", end.stderr);
     }
     // The wrapper dies at once, and the launcher still waits for what it had started.
-    let end = signalled("--grace 30", &format!("sh -c \"{handler}\"; true"), Signal::TERM);
+    let end = signalled("--grace 30", &format!("bash -c \"{handler}\"; true"), Signal::TERM);
     assert_eq!((end.status, &*end.stdout), (143, "saved\nsaved\n"), "{}", end.stderr);
 }
 
 #[test]
 fn a_hangup_ends_only_ranks_that_do_not_handle_it() {
-    let reloads =
-        "trap 'sleep 0.5; echo reloaded; exit 0' HUP; echo ready; while :; do sleep 0.05; done 2>/dev/null";
+    let reloads = &format!("trap 'sleep 0.5; echo reloaded; exit 0' HUP; {WORK}");
     let end = signalled("--grace 0", reloads, Signal::HUP);
     assert_eq!((end.status, &*end.stdout), (0, "reloaded\nreloaded\n"), "{}", end.stderr);
     assert_eq!(signalled("--restart 5", "echo ready; exec sleep 600", Signal::HUP).status, 129);

@@ -17,7 +17,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         // Rank 0 only looks at its status. The tree has no link between hosts 2 and 3, or to all of their ranks.
         let job = runner.program("service", "idle").env("WEFTLINE_SILENCE", "3");
         let hosts = (0..4).map(|host| {
-            cluster.on(host, launched(runner, 4, host, "-n 3 --keep-going", job.clone())).start()
+            cluster.on(host, launched(runner, 4, host, "-n 3 --keep-going --tag", job.clone())).start()
         });
         let hosts = hosts.collect::<Result<Vec<_>>>()?;
         eventually("idle ranks", || hosts.iter().all(|host| host.printed().matches("idle").count() == 3))?;

@@ -21,8 +21,10 @@ use crate::bootstrap::member::{self, Member};
 use crate::bootstrap::message::{Message, Route};
 use crate::bootstrap::peer::{Fate, Peer};
 
-/// How often the ranks look at their deadlines.
-const TICK: Duration = Duration::from_millis(50);
+/// How often the ranks look at their deadlines: the shortest and the longest time.
+const TICKS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(150)];
+/// Between those, the time grows with the process's ranks, so that many idle ones cost no more than a few.
+const TICK_PER_RANK: Duration = Duration::from_micros(750);
 /// How long a node that has no rank left goes on writing its last messages.
 const LINGER: Duration = Duration::from_millis(200);
 
@@ -228,7 +230,7 @@ impl Service {
 
     fn tick(&mut self) {
         let now = Moment::now();
-        self.next_tick = now + TICK;
+        self.next_tick = now + (TICK_PER_RANK * self.members.len() as u32).clamp(TICKS[0], TICKS[1]);
         self.links.reached_hosts().for_each(|host| self.hosts.note_answer(host));
         let all_answer = self.hosts.all_answer();
         for (&token, member) in &mut self.members {
