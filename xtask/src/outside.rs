@@ -13,6 +13,9 @@ use crate::{new_backend, shell};
 pub struct Arguments {
     /// Run only the checks whose names contain this
     filter: Option<String>,
+    /// Leave out the check of this name
+    #[arg(long, value_name = "NAME")]
+    skip: Option<String>,
 }
 
 type Check = fn(&Path) -> Result<()>;
@@ -32,8 +35,9 @@ const CHECKS: [&[(&str, Check)]; 2] = [
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let filter = arguments.filter.as_deref().unwrap_or_default();
+    let is_wanted = |name: &str| name.contains(filter) && arguments.skip.as_deref() != Some(name);
     let run = |checks: &[(&str, Check)]| {
-        for (name, check) in checks.iter().filter(|(name, _)| name.contains(filter)) {
+        for (name, check) in checks.iter().filter(|(name, _)| is_wanted(name)) {
             let start = std::time::Instant::now();
             check(scratch(name)?.path()).with_context(|| format!("the check {name} failed"))?;
             println!("outside::{name} ... ok ({:.1?})", start.elapsed());

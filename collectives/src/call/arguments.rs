@@ -77,7 +77,7 @@ impl Caller<'_> {
         self.check_memory(name, side.address, side.size(data_type))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn scalar(&self, reduction: Reduction, data_type: DataType) -> Result<Scalar> {
         match reduction.factor {
             None if reduction.operator == Operator::PreMulSum => {
@@ -99,7 +99,7 @@ impl Caller<'_> {
     }
 
     /// Works out and checks a collective's buffers. An uneven call's parts are left in `spans`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn sides(
         &self,
         collective: Collective,
