@@ -179,7 +179,7 @@ fn a_count_repeats_a_machine() {
         load(concat!("3x", env!("CARGO_MANIFEST_DIR"), "/tests/topologies/switched-4.txt")).unwrap().size(),
         12
     );
-    for (name, cause) in [("0xa100-8", "not 0"), ("999999xa100-8", "65536"), ("h100", "the presets are")] {
+    for (name, cause) in [("0xa100-8", "not 0"), ("8193xa100-8", "1 to 8192"), ("h100", "the presets are")] {
         assert!(load(name).unwrap_err().to_string().contains(cause), "{name}");
     }
 }
