@@ -209,7 +209,11 @@ impl Bootstrap {
         }
         .arrive();
 
+        let is_stranger =
+            matches!(&admission, Err(error) if error.kind() == ErrorKind::Mismatch && error.peer().is_none());
         let root = match &options.rendezvous {
+            // A rank that was turned away must not end the rendezvous, even from within the root's process.
+            Rendezvous::Id(_) if is_stranger => None,
             Rendezvous::Id(id) => id.take_root_thread(),
             Rendezvous::Root { .. } => venue.root.take(),
         };
