@@ -130,6 +130,8 @@ fn running_out_of_descriptors_at_any_point_is_an_error_on_every_rank(suite: &Sui
         let (side, builder) =
             (Builder::new().backend("host").connect_from_env().unwrap(), suite.setup(2).builder());
         setrlimit(Resource::Nofile, Rlimit { current: Some(256), ..getrlimit(Resource::Nofile) }).unwrap();
+        // The connections of the first set-up close by themselves, which would free descriptors unseen.
+        std::thread::sleep(Duration::from_millis(300));
         // With no descriptor to spare, a rank cannot even say so, and is named at the deadline.
         for spare in 1.. {
             let open = || File::open("/dev/null").ok().filter(|_| side.rank().0 == 1);
@@ -140,7 +142,7 @@ fn running_out_of_descriptors_at_any_point_is_an_error_on_every_rank(suite: &Sui
             let mut failures = [u8::from(outcome.is_err())];
             side.all_reduce_in_place(&mut failures, Operator::Sum).unwrap();
             if failures == [0] {
-                return assert!(spare > 3);
+                return assert!(spare > 1, "no attempt has run out");
             }
             let error = outcome.expect_err("an error, as on the other rank").to_string();
             let knows_why = side.rank().0 == 0 || error.to_lowercase().contains("too many open files");
