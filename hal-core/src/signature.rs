@@ -44,6 +44,18 @@ pub enum Collective {
     Put = 10,
     /// A signal through a window, or the wait for one.
     Signal = 11,
+    /// An all-reduce followed by RMSNorm. It is planned as [`Self::AllReduce`].
+    #[serde(rename = "all_reduce_rmsnorm")]
+    #[strum(serialize = "all_reduce_rmsnorm")]
+    AllReduceRmsNorm = 12,
+    /// An all-to-all whose counts are in device memory.
+    #[serde(rename = "alltoall_counted")]
+    #[strum(serialize = "alltoall_counted")]
+    AllToAllCounted = 13,
+    /// Tokens go to their experts.
+    Dispatch = 14,
+    /// The experts' rows go back to their tokens.
+    Combine = 15,
 }
 impl_names!(Collective, "operation");
 
@@ -93,7 +105,7 @@ pub struct Signature {
     pub operator: Operator,
     /// The algorithm that was chosen.
     pub algorithm: Algorithm,
-    /// The root; rank 0 for calls that take none. Below 2^24.
+    /// The root; rank 0 for calls that take none. With RMSNorm, the width of a row. Below 2^24.
     pub root: Rank,
     /// The count as the caller gave it. Below 2^56.
     pub count: Count,
@@ -135,7 +147,13 @@ impl fmt::Display for Signature {
         if matches!(self.collective, Collective::Barrier | Collective::Signal) {
             return Ok(());
         }
+        if matches!(self.collective, Collective::AllToAllCounted | Collective::Dispatch | Collective::Combine) {
+            return write!(f, "(rows of {}, {})", self.count.0, self.data_type);
+        }
         write!(f, "(count {}, {}", self.count.0, self.data_type)?;
+        if self.collective == Collective::AllReduceRmsNorm {
+            write!(f, ", width {}", self.root.0)?;
+        }
         if self.collective.reduces() {
             write!(f, ", {}", self.operator)?;
         }

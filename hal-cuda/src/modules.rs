@@ -10,10 +10,18 @@ use crate::context::Context;
 use crate::per_gpu::PerGpu;
 use crate::sys::Object;
 
+/// A module's two builds of the interpreter.
+#[derive(Clone, Copy)]
+pub struct Interpreters {
+    pub plain: Object,
+    pub with_rows: Object,
+}
+
 pub struct Kernels {
-    pub interpreter: Object,
+    pub interpreters: Interpreters,
     pub ll: Object,
     pub one_shot: Object,
+    pub one_shot_norm: Object,
     /// The start and size of the module's device memory for launch images.
     pub images: (Address, Bytes),
 }
@@ -22,8 +30,8 @@ pub struct Kernels {
 pub struct Modules {
     context: &'static Context,
     kernels: OnceCell<Kernels>,
-    /// The interpreter that has the multicast steps, and a test's substitute for it.
-    multicast: [OnceCell<Object>; 2],
+    /// The interpreters that have the multicast steps, and a test's substitutes for them.
+    multicast: [OnceCell<Interpreters>; 2],
 }
 
 impl Modules {
@@ -51,7 +59,8 @@ impl Modules {
                 )
             }?;
             Ok(Kernels {
-                interpreter: self.function(module, kernels::INTERPRETER)?,
+                interpreters: self.interpreters(module)?,
+                one_shot_norm: self.function(module, kernels::ONE_SHOT_NORM)?,
                 ll: self.function(module, kernels::LL)?,
                 one_shot: self.function(module, kernels::ONE_SHOT)?,
                 images: (Address(start), Bytes(size)),
@@ -61,9 +70,9 @@ impl Modules {
         self.kernels.get_or_try_init(|| load().map_err(|error| error.during("loading the kernels")))
     }
 
-    /// Like [`Self::kernels`], for the interpreter that has the multicast steps.
-    pub fn multicast_kernel(&self, substitute: Option<&[u8]>) -> Result<Object> {
-        let look_up = |module| self.function(module, kernels::INTERPRETER);
+    /// Like [`Self::kernels`], for the interpreters that have the multicast steps.
+    pub fn multicast_kernels(&self, substitute: Option<&[u8]>) -> Result<Interpreters> {
+        let look_up = |module| self.interpreters(module);
         let load = || {
             let loaded = substitute.map_or_else(
                 || self.load(&kernels::MULTICAST, look_up),
@@ -99,6 +108,11 @@ impl Modules {
             self.context.driver.cuModuleLoadData(&mut module, words.as_ptr().cast())?;
             look_up(module).inspect_err(|_| _ = self.context.driver.cuModuleUnload(module))
         }
+    }
+
+    fn interpreters(&self, module: Object) -> Result<Interpreters> {
+        let [plain, with_rows] = [kernels::INTERPRETER, kernels::ROWS].map(|name| self.function(module, name));
+        Ok(Interpreters { plain: plain?, with_rows: with_rows? })
     }
 
     fn function(&self, module: Object, name: &CStr) -> Result<Object> {

@@ -9,7 +9,8 @@
 //! | `channel.hpp`, `watchdog.hpp`, `handshake.hpp`, `ending.hpp` | The channel protocol, which every kernel shares |
 //! | `steps.hpp`, `move.hpp`, `arithmetic.hpp`, `any_format.hpp` | The steps of a plan |
 //! | `interpreter.hpp` | `run_image`, which runs any launch and is all that a backend needs |
-//! | `one_shot.hpp`, `ll.hpp`, `direct.hpp` | The fast paths, which are optional |
+//! | `inference.hpp`, and the headers that it includes | The steps on rows, which are optional: RMSNorm, experts, and counts in device memory |
+//! | `one_shot.hpp`, `one_shot_norm.hpp`, `ll.hpp`, `direct.hpp` | The fast paths, which are optional |
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};

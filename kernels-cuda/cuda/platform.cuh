@@ -180,6 +180,23 @@ INLINE u16 to_bf16(float a) {
     return element;
 }
 
+INLINE u32 to_f16_pair(float a, float b) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(a), "f"(b));
+    return pair;
+}
+
+INLINE u32 to_bf16_pair(float a, float b) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(a), "f"(b));
+    return pair;
+}
+
+INLINE float square_root(float a) { return __fsqrt_rn(a); }
+INLINE void count_shared(u32& word, u32 step) {
+    asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(u32(__cvta_generic_to_shared(&word))), "r"(step) : "memory");
+}
+
 }  // namespace weftline::gpu
 
 #include <weftline/platform.hpp>

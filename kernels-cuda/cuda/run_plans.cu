@@ -1,8 +1,9 @@
-// The module for every GPU: all three kernels, with no multicast steps.
+// The module for every GPU: all the kernels, with no multicast steps.
 #include "entry.cuh"
 
 #include <weftline/ll.hpp>
 #include <weftline/one_shot.hpp>
+#include <weftline/one_shot_norm.hpp>
 
 extern "C" {
 
@@ -14,6 +15,11 @@ __global__ void __launch_bounds__(THREADS, 1) run_ll(const weftline::LlLaunch __
 __global__ void __launch_bounds__(THREADS, 1) run_one_shot(const weftline::OneShotLaunch __grid_constant__ launch) {
     __shared__ weftline::u64 counter;
     weftline::run_one_shot(launch, counter, blockIdx.x);
+}
+
+__global__ void __launch_bounds__(THREADS, 1) run_one_shot_norm(const weftline::NormLaunch __grid_constant__ launch) {
+    __shared__ weftline::NormWorker worker;
+    weftline::run_one_shot_norm(launch, worker, blockIdx.x);
 }
 
 // The host hands this out to launches whose images are long. Coming with the module, it is never allocated while a

@@ -8,7 +8,7 @@ pub mod recipe;
 use std::ffi::CStr;
 use std::io::Read;
 
-/// The kernel that runs any launch.
+/// The kernel that runs any launch that has no steps on rows.
 pub const INTERPRETER: &CStr = c"run_plans";
 
 /// The kernel for a few short calls, whose plans the host has resolved to addresses.
@@ -16,6 +16,12 @@ pub const LL: &CStr = c"run_ll";
 
 /// The kernel for one short all-reduce whose ranks send each other their whole inputs.
 pub const ONE_SHOT: &CStr = c"run_one_shot";
+
+/// [`INTERPRETER`] with the steps on rows, and without the direct fast path.
+pub const ROWS: &CStr = c"run_rows";
+
+/// [`ONE_SHOT`] with RMSNorm.
+pub const ONE_SHOT_NORM: &CStr = c"run_one_shot_norm";
 
 /// The device memory in [`PLAIN`] that holds images which do not fit in the parameters.
 pub const IMAGES: &CStr = c"images";
@@ -46,7 +52,7 @@ macro_rules! module {
 /// All the kernels, with no multicast steps.
 pub static PLAIN: Module = module!("run_plans": 80 86 89 90 100 120);
 
-/// The [`INTERPRETER`] with the multicast steps, for the GPUs that a switch can join.
+/// [`INTERPRETER`] and [`ROWS`] with the multicast steps, for the GPUs that a switch can join.
 pub static MULTICAST: Module = module!("run_multicast": 90 100);
 
 impl Module {

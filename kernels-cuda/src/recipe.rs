@@ -28,7 +28,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::{INTERPRETER, LL, MULTICAST, Module, ONE_SHOT, PLAIN};
+    use crate::{INTERPRETER, LL, MULTICAST, Module, ONE_SHOT, ONE_SHOT_NORM, PLAIN, ROWS};
 
     #[test]
     fn the_committed_code_is_not_stale_and_fits_a_package() {
@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn the_ptx_is_for_r535_and_its_architecture() {
         for (module, oldest, entries) in
-            [(&PLAIN, 80, &[INTERPRETER, LL, ONE_SHOT][..]), (&MULTICAST, 90, &[INTERPRETER])]
+            [(&PLAIN, 80, &[INTERPRETER, ROWS, LL, ONE_SHOT, ONE_SHOT_NORM][..]), (&MULTICAST, 90, &[INTERPRETER, ROWS])]
         {
             let ptx = module.ptx(oldest);
             let has_line = |wanted: &str| ptx.lines().any(|line| line.trim() == wanted);

@@ -107,6 +107,13 @@ INLINE void trap() { push<u32>(16, 0); }
 template <typename Real>
 INLINE Real divide(Real a, Real b) { return Real(double(a) / double(b)); }
 
+INLINE float square_root(float a) { return float(sycl::sqrt(double(a))); }
+
+INLINE void count_shared(u32& word, u32 step) {
+    constexpr auto LOCAL = sycl::access::address_space::local_space;
+    sycl::atomic_ref<u32, sycl::memory_order::relaxed, sycl::memory_scope::work_group, LOCAL>(word).fetch_add(step);
+}
+
 // SYCL's own bfloat16 calls a library that a driver does not have, so that type keeps the portable conversions.
 INLINE float from_f16(u16 element) { return sycl::bit_cast<_Float16>(element); }
 INLINE u16 to_f16(float a) { return a != a ? 0x7fff : sycl::bit_cast<u16>(_Float16(a)); }

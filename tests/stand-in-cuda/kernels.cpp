@@ -35,7 +35,8 @@ struct Module {
     Multimem multimem;
     bool has_fast_paths, awaits_earlier_launches;
     Function interpreter{this, bind<weftline::ImageLaunch, run_plans>}, ll{this, bind<weftline::LlLaunch, run_ll>};
-    Function one_shot{this, bind<weftline::OneShotLaunch, run_one_shot>};
+    Function one_shot{this, bind<weftline::OneShotLaunch, run_one_shot>}, rows{this, bind<weftline::ImageLaunch, run_rows>};
+    Function one_shot_norm{this, bind<weftline::NormLaunch, run_one_shot_norm>};
 };
 
 // Threads that keep their fibers from one block to the next. As on a GPU, a block waits until one is free.
@@ -140,6 +141,8 @@ API cuModuleGetFunction(const Function** function, const Module* module, const c
     if (name == std::string_view("run_plans")) *function = &module->interpreter;
     else if (name == std::string_view("run_ll") && module->has_fast_paths) *function = &module->ll;
     else if (name == std::string_view("run_one_shot") && module->has_fast_paths) *function = &module->one_shot;
+    else if (name == std::string_view("run_one_shot_norm") && module->has_fast_paths) *function = &module->one_shot_norm;
+    else if (name == std::string_view("run_rows")) *function = &module->rows;
     else return NOT_FOUND;
     return SUCCESS;
 }

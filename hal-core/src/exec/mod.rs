@@ -9,6 +9,7 @@
 pub mod channel;
 pub mod gate;
 pub mod image;
+pub mod operands;
 pub mod queue;
 pub mod status;
 mod work;
@@ -45,7 +46,7 @@ pub trait Executor: Send + Sync {
     /// All workers make progress together. Each runs its pieces in the order of the batch's work. A failure
     /// while running goes to the session's [`status`]; the result reports only a refused launch.
     /// A batch that fails, or that starts after its session has stopped, ends by filling the
-    /// [results](Call::results) of all its work with all bits set, and then [holds](status::Status::hold) its stream.
+    /// [results](Call::results) and [other results](Call::other_results) of all its work with all bits set, and then [holds](status::Status::hold) its stream.
     /// Once warm, a launch allocates nothing and, unless [`Limits::blocking`], waits for nothing.
     ///
     /// # Safety

@@ -22,11 +22,13 @@ pub enum Cause {
     Overlap = 4,
     /// A peer has taken back memory that the piece needs: its buffers, or its share of the multicast object.
     Withdrawn = 5,
+    /// A count or a choice in device memory is [out of range](super::operands::BadData).
+    BadData = 6,
 }
 
 impl Cause {
-    pub(super) const ALL: [Self; 5] =
-        [Self::Timeout, Self::Mismatch, Self::PeerGone, Self::Overlap, Self::Withdrawn];
+    pub(super) const ALL: [Self; 6] =
+        [Self::Timeout, Self::Mismatch, Self::PeerGone, Self::Overlap, Self::Withdrawn, Self::BadData];
 }
 
 /// The first failure of a session's work.

@@ -74,7 +74,7 @@ impl Work {
 pub struct Workers {
     /// The first.
     pub first: u32,
-    /// How many, at least 1.
+    /// How many, at least 1. Those beyond the pieces are idle, unless a fast path has a use for them.
     pub count: u32,
 }
 
@@ -84,7 +84,8 @@ pub struct Workers {
 pub struct Route {
     /// The plan.
     pub plan: Arc<Plan>,
-    /// The length of a chunk, and so of a slot: a multiple of 16 bytes, from 16 bytes to 16 MiB.
+    /// The length of a chunk, and so of a slot: a multiple of 16 bytes, from 16 bytes to 16 MiB. A plan that
+    /// normalises has whole rows instead, which need be such a multiple only in LL slots and with multicast.
     pub chunk: Count,
 }
 
@@ -125,6 +126,8 @@ pub struct Call {
     pub timeout: Option<Duration>,
     /// For a put, the [gate](super::gate) of the window that it writes.
     pub gate: Option<Address>,
+    /// The words of the [operands](super::operands), if the plan's steps take any. A call with a gate has none.
+    pub operands: Vec<u64>,
 }
 
 impl Call {
@@ -146,6 +149,7 @@ impl Call {
             patient,
             timeout,
             gate,
+            operands: Vec::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 //! A plan's kind is derived once, when the plan is made. A fast path must do just what the steps say, because the
 //! ranks of one call may each take a different path.
 
-use super::{Action, Flag, Lane, Part, Place, Step, Transfer, Turn};
+use super::{Action, Flag, Lane, Norm, Part, Place, Step, Transfer, Turn};
 use crate::LocalRank;
 
 /// What a plan does, as far as a fast path needs to know. All kinds but [`Self::General`] have one lane, and no
@@ -21,6 +21,9 @@ pub enum Kind {
     /// The [`Self::Ll`] plan of a one-shot all-reduce. Its first transfer sends part 0 of the input to every peer, and
     /// its second reduces part 0 of all local ranks into the output. Both list the local ranks in order.
     OneShotLl(Vec<Vec<Transfer>>),
+    /// The two transfers of [`Self::OneShotLl`], except that the sum goes to this rank's own scratch. A last step
+    /// normalises it from there, and has no target.
+    OneShotLlNorm([Transfer; 2]),
     /// One transfer between the local ranks' own buffers. After its last chunk, a piece raises flag 0 at these peers to
     /// count 0, and waits for theirs. A fast path checks that they are all its peers.
     Direct(BufferTransfer, Vec<LocalRank>),
@@ -50,6 +53,7 @@ impl Kind {
         let steps = lane.steps();
         local(steps)
             .or_else(|| ll(steps))
+            .or_else(|| one_shot_norm(steps))
             .or_else(|| direct(steps))
             .or_else(|| direct_copies(steps))
             .unwrap_or(Self::General)
@@ -92,6 +96,14 @@ fn ll(steps: &[Step]) -> Option<Kind> {
     };
     let kind = if is_one_shot(&moves) { Kind::OneShotLl } else { Kind::Ll };
     moves.iter().copied().flatten().all(fits).then(|| kind(moves.into_iter().map(<[_]>::to_vec).collect()))
+}
+
+fn one_shot_norm(steps: &[Step]) -> Option<Kind> {
+    let [send, sum, Step { action: Action::Normalize(Norm::Measure, norms), .. }] = steps else { return None };
+    let (send, [sum], [norm]) = (every_chunk(send)?, every_chunk(sum)?, &norms[..]) else { return None };
+    let plain = Transfer { targets: vec![Place::Output { peer: None, part: Some(norm.extent) }], ..sum.clone() };
+    let follows = norm.sources == sum.targets && norm.targets.is_empty() && steps.is_sorted_by_key(|step| step.lag);
+    (follows && is_one_shot(&[send, &[plain]])).then(|| Kind::OneShotLlNorm([send[0].clone(), sum.clone()]))
 }
 
 fn is_one_shot(moves: &[&[Transfer]]) -> bool {

@@ -30,14 +30,17 @@
 //! - A piece starts with no flag raised and no LL packet present, and no earlier piece still touches the
 //!   scratch that it sees, on any local rank. It may end with signals that nobody waited for.
 //! - Every local rank has started the piece before this rank ends it, before it [posts](Action::Post) a
-//!   message, and before it runs the first step of a plan that names a peer's own buffers.
+//!   message or [receives](Routing::receives) rows, and before it runs the first step of a plan that names a peer's own
+//!   buffers.
 
 mod kind;
+mod rows;
 mod step;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use kind::{BufferTransfer, Kind};
+pub use rows::{Norm, Routing};
 use serde::{Deserialize, Serialize};
 pub use step::{Action, Direction, Flag, Message, Part, Place, Slot, Step, Transfer, Turn};
 
@@ -140,5 +143,11 @@ bitflags::bitflags! {
         const SYMMETRIC = 1 << 8;
         /// Sends that the NIC reads from the [caller's buffer](crate::exec::PeerArguments::Source).
         const SOURCES = 1 << 9;
+        /// [`Action::Normalize`].
+        const NORM = 1 << 10;
+        /// [`Routing::ListParts`], and [parts in device memory](crate::exec::operands::OperandsRecord::parts).
+        const DEVICE_COUNTS = 1 << 11;
+        /// The other kinds of [`Routing`].
+        const EXPERTS = 1 << 12;
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::StepKinds;
+use super::{Norm, Routing, StepKinds};
 use crate::{LocalRank, Rank};
 
 /// The number of a part of the call's buffers. Below 2^22.
@@ -105,7 +105,7 @@ pub enum Place {
 pub struct Transfer {
     /// At least one.
     pub sources: Vec<Place>,
-    /// At least one.
+    /// At least one, in a move.
     pub targets: Vec<Place>,
     /// The part whose chunk gives the length.
     pub extent: Part,
@@ -202,6 +202,12 @@ pub enum Action {
     /// Adds 1 to the 64-bit counter at the call's input, and waits until the counter at the call's
     /// output has reached the sum. It names the local rank that writes there, if it is one.
     Await(Option<LocalRank>),
+    /// Applies RMSNorm to the rows of each transfer's one source, and writes the results to the part of the call's
+    /// buffers that gives its extent. No place is an LL slot, and the source is not the multicast address. A plan with
+    /// this step names the output nowhere else.
+    Normalize(Norm, Vec<Transfer>),
+    /// Moves rows by counts in device memory. It is the first step of a lane that has one chunk.
+    Route(Routing),
 }
 
 impl Action {
@@ -215,7 +221,7 @@ impl Action {
 
     pub(crate) fn needs(&self) -> StepKinds {
         match self {
-            Self::Move(transfers) => (transfers.iter())
+            Self::Move(transfers) | Self::Normalize(_, transfers) => (transfers.iter())
                 .flat_map(|transfer| transfer.sources.iter().chain(&transfer.targets))
                 .map(|place| match place {
                     Place::Input { peer: Some(_), .. } | Place::Output { peer: Some(_), .. } => {
@@ -230,7 +236,9 @@ impl Action {
                     Place::Staging(_) => StepKinds::NETWORK,
                 })
                 .chain(transfers.iter().any(Transfer::writes_a_peer).then_some(StepKinds::PEER_WRITES))
+                .chain(matches!(self, Self::Normalize(..)).then_some(StepKinds::NORM))
                 .fold(StepKinds::BASIC, StepKinds::union),
+            Self::Route(routing) => routing.needs(),
             Self::Signal(..) | Self::Wait(..) => StepKinds::BASIC,
             Self::Post(_) | Self::Settle(_) => StepKinds::NETWORK,
             Self::Notify | Self::Await(_) => StepKinds::COUNTERS,

@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use std::sync::{Arc, PoisonError};
 
 use weftline_hal_core::exec::image::{
-    BlockShape, DirectLaunch, ImageLaunch, LlLaunch, OneShotLaunch, Prefix,
+    BlockShape, DirectLaunch, ImageLaunch, LlLaunch, NormLaunch, OneShotLaunch, Prefix,
 };
 use weftline_hal_core::exec::{
     Batch, Binding, Executor, Limits, Mark, OwnedStream, PeerArguments, Recorder, Session,
@@ -92,7 +92,10 @@ impl Executor for CudaExecutor {
             | StepKinds::POOL
             | StepKinds::SOURCES
             | StepKinds::NETWORK
-            | StepKinds::COUNTERS;
+            | StepKinds::COUNTERS
+            | StepKinds::NORM
+            | StepKinds::DEVICE_COUNTS
+            | StepKinds::EXPERTS;
         limits.steps.set(StepKinds::MULTICAST | StepKinds::SYMMETRIC, self.0.gpu.architecture >= 90);
         limits.blocking = false;
         limits.workers = blocks;
@@ -111,7 +114,7 @@ impl Executor for CudaExecutor {
         const { assert!(offset_of!(Prefix, present) == offset_of!(Prefix, mirror) + 8) };
         // SAFETY: the arena's prefix is the backend's, and no launch is using it.
         unsafe { CudaMemory::new(self.0).write(place, bytemuck::cast_slice(&[mirror.0, 1])) }?;
-        let multicast = binding.multicast.map(|_| self.2.multicast_kernel(self.1)).transpose()?;
+        let multicast = binding.multicast.map(|_| self.2.multicast_kernels(self.1)).transpose()?;
         Ok(Box::new(CudaSession::new(self.0, binding, multicast)?))
     }
 
@@ -130,6 +133,12 @@ impl Executor for CudaExecutor {
                     self.start("one-shot LL", kernels.one_shot, &call, stream, capture, batches)
                 };
             }
+            if let Some(call) = NormLaunch::of(&session.binding, first.work, SHAPE) {
+                // SAFETY: that is the kernel's parameter.
+                return unsafe {
+                    self.start("one-shot LL with norm", kernels.one_shot_norm, &call, stream, capture, batches)
+                };
+            }
             if let Some(call) = LlLaunch::of(&session.binding, first.work, SHAPE) {
                 // SAFETY: that is the kernel's parameter.
                 return unsafe { self.start("LL", kernels.ll, &call, stream, capture, batches) };
@@ -138,7 +147,7 @@ impl Executor for CudaExecutor {
 
         let (image, spills) = &mut *session.images.lock().unwrap_or_else(PoisonError::into_inner);
         image.start(batches.len());
-        let mut kernel = kernels.interpreter;
+        let mut interpreters = kernels.interpreters;
         for (index, batch) in batches.iter().enumerate() {
             let CudaSession { binding, multicast, .. } = self.session(batch)?;
             image.set_batch(index, binding, batch.work, batch.workers)?;
@@ -147,11 +156,12 @@ impl Executor for CudaExecutor {
                 work.staged.plan.needs().contains(StepKinds::MULTICAST)
                     || matches!(work.call.peers, PeerArguments::Symmetric(_))
             }) {
-                kernel =
+                interpreters =
                     multicast.ok_or_else(|| Error::invalid("a plan uses multicast, and none is bound"))?;
             }
         }
-        let words = image.words();
+        let has_rows = batches.iter().flat_map(|batch| batch.work).any(|work| !work.call.operands.is_empty());
+        let (kernel, words) = (if has_rows { interpreters.with_rows } else { interpreters.plain }, image.words());
         let direct = Some(first)
             .filter(|_| batches.len() == 1)
             .and_then(|only| DirectLaunch::of(&session.binding, only.work));

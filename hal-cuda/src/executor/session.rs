@@ -14,13 +14,14 @@ use super::graphs::Capture;
 use super::order::Order;
 use super::spill::Spills;
 use crate::context::Context;
+use crate::modules::Interpreters;
 use crate::sys::Object;
 
 pub struct CudaSession {
     pub context: &'static Context,
     pub binding: Arc<Binding>,
-    /// The kernel for plans that use multicast, if that is bound.
-    pub multicast: Option<Object>,
+    /// The kernels for plans that use multicast, if that is bound.
+    pub multicast: Option<Interpreters>,
     /// For the launches in which this session has the first batch.
     pub images: Mutex<(Image, Spills)>,
     history: Mutex<History>,
@@ -33,7 +34,7 @@ struct History {
 }
 
 impl CudaSession {
-    pub fn new(context: &'static Context, binding: Binding, multicast: Option<Object>) -> Result<Self> {
+    pub fn new(context: &'static Context, binding: Binding, multicast: Option<Interpreters>) -> Result<Self> {
         let history = History { order: Order::new(context, binding.orders_replays)?, in_flight: Vec::new() };
         Ok(Self {
             context,

@@ -53,7 +53,9 @@ impl Loans {
         let is_long =
             work.staged.chunk.min(call.parts.longest()).bytes(call.signature.data_type) >= LEAST_LENT;
         // What local ranks do to this rank's buffers does not show in its own plan.
-        if !is_long || work.direct.is_some() || !plan.needs().contains(StepKinds::NETWORK) {
+        // A norm's uses of the buffers and of the staging are not traced.
+        let is_traced = work.direct.is_none() && !plan.needs().contains(StepKinds::NORM);
+        if !is_long || !is_traced || !plan.needs().contains(StepKinds::NETWORK) {
             return Self::default();
         }
         Self::in_lane(&plan.lanes()[piece as usize % plan.lanes().len()], call)

@@ -3,15 +3,20 @@
 //! Each worker is a state machine that stops where it would wait, so one thread can drive all the
 //! workers of a group, for any number of ranks.
 
+mod combine;
+mod counts;
+mod dispatch;
 mod doorbell;
 mod handshake;
 mod idle;
 mod ll_path;
 mod loans;
 mod moves;
+mod norm;
 mod piece;
 mod steps;
 mod worker;
+mod workspace;
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -72,6 +77,9 @@ impl Executor for HostExecutor {
             StepKinds::MULTICAST,
             StepKinds::NETWORK,
             StepKinds::COUNTERS,
+            StepKinds::NORM,
+            StepKinds::DEVICE_COUNTS,
+            StepKinds::EXPERTS,
         ];
         let mut limits = Limits::SERIAL;
         limits.steps = optional.into_iter().fold(StepKinds::BASIC, StepKinds::union);
@@ -167,13 +175,14 @@ impl Executor for HostExecutor {
 /// Sets every bit of a failed call's result.
 ///
 /// # Safety
-/// The call's output must be writable.
+/// The call's results must be writable.
 #[cold]
 unsafe fn poison(call: &Call) {
     let bytes = |count: Count| count.bytes(call.signature.data_type);
-    for span in call.results() {
-        // SAFETY: the caller's promise, and the span lies in the output.
-        unsafe { (call.output + bytes(span.offset)).pointer::<u8>().write_bytes(0xff, bytes(span.count).0) };
+    let spans = call.results().map(|span| (call.output + bytes(span.offset), bytes(span.count)));
+    for (address, size) in spans.chain(call.other_results()) {
+        // SAFETY: the caller's promise.
+        unsafe { address.pointer::<u8>().write_bytes(0xff, size.0) };
     }
 }
 

@@ -19,13 +19,17 @@ pub(super) struct Operands {
     targets: Vec<*mut u8>,
     /// The payloads of LL sources, and then the result for LL targets.
     payloads: Vec<u64>,
+    /// Rows as `f32`, for the steps on rows.
+    pub floats: Vec<f32>,
+    /// Counts of rows, for those steps too.
+    pub tallies: Vec<u32>,
 }
 
 impl Operands {
     /// With room for transfers of up to `words` words, between up to `places` places on each side.
     pub fn with_room(places: usize, words: usize) -> Self {
         let (sources, targets) = (Vec::with_capacity(places), Vec::with_capacity(places + 1));
-        Self { sources, targets, payloads: vec![0; (places + 1) * words] }
+        Self { sources, targets, payloads: vec![0; (places + 1) * words], floats: Vec::new(), tallies: Vec::new() }
     }
 }
 
@@ -55,7 +59,7 @@ impl Piece<'_> {
         if count.0 == 0 {
             return Ok(());
         }
-        let Operands { sources, targets, payloads } = operands;
+        let Operands { sources, targets, payloads, .. } = operands;
         let (me, size) = (self.binding.me, count.bytes(call.signature.data_type));
         let words = size.0.div_ceil(8);
         let is_ll = |place: &&Place| matches!(place, Place::Ll { .. });
@@ -143,19 +147,20 @@ impl Piece<'_> {
         }
     }
 
-    /// How many chunks would have passed through this half if all calls had been like this one. Slots go on
-    /// turning from there, so that in a loop a ring's lines stay with the rank that has last read them.
+    /// The chunk that picks a slot of scratch. It counts on from the chunks that would have passed through this half if
+    /// all calls had been like this one, so that in a loop a ring's lines stay with the rank that has last read them.
     /// The local ranks agree on this number, since they have the same chunks.
     #[inline]
-    fn earlier_chunks(&self, chunk: Chunk) -> u32 {
+    pub fn turned(&self, chunk: Chunk) -> Chunk {
         let is_even =
             self.work.channels.role == Role::Collective && matches!(self.work.call.parts, Parts::Even { .. });
-        if is_even { ((self.sequence >> 1) as u32).wrapping_mul(chunk.cut.chunks()) } else { 0 }
+        let earlier = if is_even { ((self.sequence >> 1) as u32).wrapping_mul(chunk.cut.chunks()) } else { 0 };
+        Chunk { number: chunk.number.wrapping_add(earlier) % u32::from(Slot::MAX_DEPTH), ..chunk }
     }
 
     /// Only the staged plan has slots.
     #[inline]
-    fn slot_offset(&self, slot: Slot, chunk: Chunk) -> usize {
+    pub fn slot_offset(&self, slot: Slot, chunk: Chunk) -> usize {
         slot.at(chunk.number) as usize * self.work.staged.chunk.bytes(self.work.call.signature.data_type).0
     }
 
@@ -222,7 +227,7 @@ impl Piece<'_> {
 
     /// Yields the addresses of a place: one per local rank for multicast, and none for LL.
     #[inline]
-    fn resolve(&self, place: &Place, chunk: Chunk, mut each: impl FnMut(Address)) {
+    pub fn resolve(&self, place: &Place, chunk: Chunk, mut each: impl FnMut(Address)) {
         let (call, channels) = (&self.work.call, &self.work.channels);
         let in_buffer = |own: Address, side: usize, peer: Option<LocalRank>, part: Option<Part>| {
             let base = match peer.filter(|&peer| peer != self.binding.me) {
@@ -239,10 +244,7 @@ impl Piece<'_> {
             let offset = part.map_or(0, |part| call.parts.span(part).offset.0);
             base + Count(offset + chunk.cut.position(chunk.number).0).bytes(call.signature.data_type)
         };
-        let turned = Chunk {
-            number: chunk.number.wrapping_add(self.earlier_chunks(chunk)) % u32::from(Slot::MAX_DEPTH),
-            ..chunk
-        };
+        let turned = self.turned(chunk);
         let in_channel =
             |slot: Slot| Bytes(channels.layout.scratch_at(self.half()).0 + self.slot_offset(slot, turned));
         match *place {

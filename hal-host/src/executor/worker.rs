@@ -5,10 +5,10 @@ use std::time::Duration;
 use weftline_hal_core::LocalRank;
 use weftline_hal_core::exec::status::{Cause, Stall, Status};
 use weftline_hal_core::exec::{Call, Cut, Route, Work};
-use weftline_hal_core::plan::Action;
+use weftline_hal_core::plan::{Action, Routing, StepKinds};
 use weftline_hal_support::clock::Moment;
 
-use super::HostSession;
+use super::{HostSession, combine, counts, dispatch};
 use super::doorbell::Bells;
 use super::idle::Idle;
 use super::loans::{Homes, Loans};
@@ -299,7 +299,7 @@ impl Progress {
             }
             // A peer takes the flag as proof that it has read the buffers that this rank still uses. The buffers can be
             // moved to other pages once the communicator has failed, so the worker goes back to look for a failure.
-            Action::Signal(..) if self.direct && piece.is_stopped() => {
+            Action::Signal(..) if self.may_lend(piece) && piece.is_stopped() => {
                 return Err(Stop::Awaits(piece.binding.me));
             }
             Action::Signal(turn, flags) => piece.signal(*turn, flags, chunk, bells),
@@ -311,8 +311,40 @@ impl Progress {
             Action::Settle(messages) => piece.settle(messages, chunk)?,
             Action::Notify => piece.notify(bells),
             Action::Await(writer) => piece.await_count(*writer)?,
+            Action::Normalize(norm, transfers) => {
+                transfers.iter().for_each(|each| piece.normalize(*norm, each, chunk, &mut operands.floats));
+            }
+            Action::Route(routing) => self.route(piece, *routing, operands)?,
             _ => unreachable!("the limits declare no such step as {action:?}"),
         }
         Ok(())
+    }
+
+    /// Whether peers may be reading this rank's own buffers.
+    #[inline]
+    fn may_lend(&self, piece: &Piece<'_>) -> bool {
+        self.direct || piece.work.staged.plan.needs().contains(StepKinds::EXPERTS)
+    }
+
+    /// One thread runs a work's pieces in turn, so the first does the whole step.
+    #[cold]
+    fn route(&mut self, piece: &Piece<'_>, routing: Routing, operands: &mut Operands) -> Flow {
+        if routing.receives() {
+            self.await_headers(piece)?;
+        }
+        let (call, Operands { floats, tallies, .. }) = (&piece.work.call, operands);
+        // SAFETY: whoever made the piece vouches for its work, and a receiving step has the local ranks' headers.
+        let outcome = unsafe {
+            match routing {
+                _ if piece.channel != piece.work.channels.first => Ok(()),
+                Routing::ListParts => counts::list_parts(call),
+                Routing::SendTokens => dispatch::send_tokens(call, floats, tallies),
+                Routing::ReceiveTokens => dispatch::receive_tokens(call),
+                Routing::SendRows => combine::send_rows(call),
+                Routing::ReceiveRows => combine::receive_rows(call, floats),
+                _ => unreachable!("the limits declare no such step as {routing:?}"),
+            }
+        };
+        outcome.map_err(|(what, first, second)| Stop::Failed(Cause::BadData, None, [what as u64, first, second]))
     }
 }

@@ -4,7 +4,7 @@
 ///
 /// The compiler does not know that arithmetic depends on the modes. It stays inside the guard because it
 /// reads and writes memory, which the assembly here is not declared to leave alone.
-pub(super) struct DefaultEnvironment {
+pub(crate) struct DefaultEnvironment {
     /// The caller's modes, if they had to change.
     saved: Option<u64>,
 }

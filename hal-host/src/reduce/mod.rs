@@ -10,12 +10,13 @@ mod kernel;
 mod number;
 #[cfg(test)]
 mod reference;
+pub(crate) mod rows;
 #[cfg(test)]
 mod tests;
 
 use weftline_hal_core::{Count, DataType, Operator};
 
-use self::environment::DefaultEnvironment;
+pub(crate) use self::environment::DefaultEnvironment;
 use self::isa::InstructionSet;
 
 /// What to compute.

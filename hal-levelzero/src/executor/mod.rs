@@ -78,7 +78,10 @@ impl Executor for ZeExecutor {
             | StepKinds::POOL
             | StepKinds::SOURCES
             | StepKinds::NETWORK
-            | StepKinds::COUNTERS;
+            | StepKinds::COUNTERS
+            | StepKinds::NORM
+            | StepKinds::DEVICE_COUNTS
+            | StepKinds::EXPERTS;
         (limits.blocking, limits.workers, limits.parallelism) = (false, workers, workers);
         // What 1,024 work-items move in one access each, and multiples of that size.
         (limits.piece_size, limits.ll_size, limits.round_size) =

@@ -59,9 +59,15 @@ struct Channel {
     INLINE bool has_reached(u64 word, u32 count) const { return u32(word >> 32) == tag() && u32(word) > count; }
 };
 
+// In a piece's own copy of its work, this says that `stride` and `total` are the addresses of the offsets and the counts.
+constexpr u32 SPANS_IN_MEMORY = ~0u;
+
 // Where a part lies in the call's buffers, in elements.
 INLINE Span span_of(const Work& work, const u64* image, u32 part) {
-    if (work.spans_at != 0) return {image[work.spans_at + 2 * part], image[work.spans_at + 2 * part + 1]};
+    if (work.spans_at != 0) {
+        if (is_rare(work.spans_at == SPANS_IN_MEMORY)) return {gpu::load<u64>(work.stride + 8 * part), gpu::load<u64>(work.total + 8 * part)};
+        return {image[work.spans_at + 2 * part], image[work.spans_at + 2 * part + 1]};
+    }
     u64 offset = part * work.stride;
     return {offset, offset < work.total ? min(work.total - offset, work.stride) : 0};
 }

@@ -98,8 +98,15 @@ OUTLINE void poison(u64 address, u64 size) {
     for (u64 at = first + 16 * gpu::thread_index(); at < last; at += 16 * gpu::thread_count()) gpu::store<Pair>(at, {~0ull, ~0ull});
 }
 
-// `image` is read only for work whose results are listed.
+// Fills the further results that a call's operands start with.
+INLINE void poison_others(const u64* results) {
+#pragma unroll 1
+    for (u32 i = 0; i < sizeof(Operands::results) / 8; i += 2) poison(results[i], results[i + 1]);
+}
+
+// `image` is read only for work that has operands, or whose results are listed.
 INLINE void poison_result(const Work& work, const u64* image) {
+    if (image != nullptr && work.flags & HAS_OPERANDS) poison_others(image + work.more_buffers_at);
     bool has_parts = image != nullptr && work.flags & LISTED_RESULTS;
 #pragma unroll 1
     for (u32 part = 0; part < (has_parts ? work.result : 1); part++) {

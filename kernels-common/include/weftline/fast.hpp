@@ -32,9 +32,10 @@ INLINE bool close_channel(Channel channel, bool failed) {
 }
 
 // Reads DEPTH words from each LL slot whose bit is in `polled`, again and again until their packets have landed.
-// `has` says which of the words exist, and `writer` gives a slot's local rank. All others keep what `words` holds.
-template <u32 BREADTH, u32 DEPTH, typename Has, typename Writer>
-INLINE bool gather(Channel channel, const u64 (&slots)[BREADTH], u32 polled, Has has, Writer writer, u64 (&words)[BREADTH][DEPTH]) {
+// `address(slot, word)` says where, `has` says which of the words exist, and `writer` gives a slot's local rank. All others
+// keep what `words` holds.
+template <u32 BREADTH, u32 DEPTH, typename Address, typename Has, typename Writer>
+INLINE bool gather_from(Channel channel, Address address, u32 polled, Has has, Writer writer, u64 (&words)[BREADTH][DEPTH]) {
     u32 tag = channel.tag();
     Pair data[BREADTH][DEPTH];
     auto each = [&](auto visit) {
@@ -47,7 +48,7 @@ INLINE bool gather(Channel channel, const u64 (&slots)[BREADTH], u32 polled, Has
         u32 differs, late = 0;
         do {
             differs = 0;
-            each([&](u32 s, u32 u) { gpu::poll_pair_if(polled >> s & 1 && (u == 0 || has(u)), slots[s] + WIDE_ROW * u, data[s][u]); });
+            each([&](u32 s, u32 u) { gpu::poll_pair_if(polled >> s & 1 && (u == 0 || has(u)), address(s, u), data[s][u]); });
             each([&](u32 s, u32 u) { differs |= (u32(data[s][u].low >> 32) ^ tag) | (u32(data[s][u].high >> 32) ^ tag); });
         } while (differs != 0 && !watchdog.is_due());
         if (!is_rare(differs != 0)) break;
@@ -56,6 +57,12 @@ INLINE bool gather(Channel channel, const u64 (&slots)[BREADTH], u32 polled, Has
     }
     each([&](u32 s, u32 u) { words[s][u] = payload(data[s][u]); });
     return true;
+}
+
+// The same, where a thread's words are a warp's width apart.
+template <u32 BREADTH, u32 DEPTH, typename Has, typename Writer>
+INLINE bool gather(Channel channel, const u64 (&slots)[BREADTH], u32 polled, Has has, Writer writer, u64 (&words)[BREADTH][DEPTH]) {
+    return gather_from(channel, [&](u32 s, u32 u) { return slots[s] + WIDE_ROW * u; }, polled, has, writer, words);
 }
 
 // The 8 bytes at `at` in a buffer that is aligned to 8, or those of them that lie before `end`.

@@ -93,8 +93,17 @@ OUTLINE Answer await_headers(Piece& piece) {
 
 INLINE bool has_chunks(const Piece& piece, const Route& route) { return u64(piece.number) * route.chunk < max(piece.work.longest, 1ull); }
 
+// The steps on whole rows are optional, and `inference.hpp` has them. The whole block calls `prepare` at the start of a
+// piece, and `run` after a step's barrier. That returns false if this thread has reported a failure.
+struct NoRowSteps {
+    static constexpr bool IS_PRESENT = false;
+    static INLINE void prepare(Worker&) {}
+    static INLINE bool run(Worker&, Step, const u64*, Chunk) { return true; }
+};
+
 // Every step starts with a barrier, which also spreads any thread's failure to the whole block.
 // `failed` is that of this thread; the result is false if the whole block has stopped.
+template <typename Rows>
 INLINE bool run_lane(Worker& worker, const Route& route, bool skips_moves, bool& failed, bool& has_headers) {
     Piece& piece = worker.piece;
     const Work& work = piece.work;
@@ -125,7 +134,7 @@ INLINE bool run_lane(Worker& worker, const Route& route, bool skips_moves, bool&
                 if (!skips_moves && !move(piece, worker.moves[table ^= 1], step, items, chunk, failed)) return false;
                 continue;
             }
-            if (action == POST && !has_headers) {
+            if ((action == POST || (Rows::IS_PRESENT && action >= RECEIVE_TOKENS)) && !has_headers) {
                 failed = failed || await_headers(piece) == Answer::FAILED;
                 has_headers = true;
             }
@@ -136,6 +145,7 @@ INLINE bool run_lane(Worker& worker, const Route& route, bool skips_moves, bool&
             else if (action == WAIT) failed = !wait(piece, step, items, chunk);
             else if (action == POST) post(piece, step, items, chunk);
             else if (action == SETTLE) failed = !settle(piece, step, items, chunk);
+            else if (Rows::IS_PRESENT && action >= MEASURE) failed = !Rows::run(worker, step, items, chunk);
             else failed = !notify_or_await(piece, step);
         }
     }
@@ -143,11 +153,12 @@ INLINE bool run_lane(Worker& worker, const Route& route, bool skips_moves, bool&
 }
 
 // False, in every thread, if the session's work must stop.
-template <typename Offload>
+template <typename Rows, typename Offload>
 INLINE bool run_piece(Worker& worker, Offload offload) {
     Piece& piece = worker.piece;
     const Work& work = piece.work;
     bool failed = worker.progress == Progress::CLAIMED && !send_headers(piece, worker.follows);
+    Rows::prepare(worker);
     bool has_headers = work.direct.lanes != 0 || work.flags & POOLED, is_direct = false, is_offloaded = false;
     if (has_headers) {
         Answer answer = failed ? Answer::FAILED : await_headers(piece);
@@ -156,7 +167,7 @@ INLINE bool run_piece(Worker& worker, Offload offload) {
         is_offloaded = work.direct.lanes != 0 && offload(piece, is_direct, failed);
     }
     bool is_open = !(work.flags & GATED) || enter_gate(piece.buffer(GATE));
-    if (is_open && !run_lane(worker, is_direct ? work.direct : work.staged, is_offloaded, failed, has_headers)) return false;
+    if (is_open && !run_lane<Rows>(worker, is_direct ? work.direct : work.staged, is_offloaded, failed, has_headers)) return false;
     if (work.flags & GATED) leave_gate(piece.buffer(GATE));
     if (!has_headers && !failed && my_slot() < piece.channel().slots()) failed = await_headers(piece) == Answer::FAILED;
     // The next header on this channel tells the peers that all of this piece is over.
@@ -187,7 +198,7 @@ struct Handover {
 };
 
 // Runs the share of `block` in the image of `words` words.
-template <typename Offload = NoOffload>
+template <typename Rows = NoRowSteps, typename Offload = NoOffload>
 INLINE void run_image(Worker& worker, const u64* image, u32 words, u32 block, Handover first = {}, Offload offload = {}) {
     Piece& piece = worker.piece;
     bool is_voter = gpu::thread_index() < gpu::VOTE_WIDTH;
@@ -209,7 +220,7 @@ INLINE void run_image(Worker& worker, const u64* image, u32 words, u32 block, Ha
 #pragma unroll 1
     for (;;) {
         gpu::barrier();
-        if (worker.progress > Progress::HEADERS_SENT || !run_piece(worker, offload)) break;
+        if (worker.progress > Progress::HEADERS_SENT || !run_piece<Rows>(worker, offload)) break;
         if (is_voter) {
             if (gpu::thread_index() == 0) release_piece(piece), worker.follows = true;
             gpu::warp_barrier();

@@ -119,6 +119,12 @@ INLINE Real lesser_of(Real a, Real b) { return a != a ? a : b != b || !is_below(
 template <typename Real>
 INLINE Real divide(Real a, Real b) { return a / b; }
 
+// Only the steps on rows need these two: a correctly rounded root, and a relaxed atomic on the block's shared memory.
+template <typename Real>
+INLINE Real square_root(Real a) { return __builtin_sqrtf(a); }
+template <typename Word>
+INLINE void count_shared(Word& word, Word step) { __atomic_fetch_add(&word, step, __ATOMIC_RELAXED); }
+
 // Rounds to nearest even, to a float of BITS bits. Overflow gives the code TOP, and NaN every bit but the sign.
 template <u32 BITS, u32 MANTISSA, u32 BIAS, u32 TOP>
 OUTLINE u32 round_to_small_float(float a) {
@@ -161,6 +167,10 @@ INLINE void push_pair_if(bool wanted, u64 address, Pair words) { if (wanted) gpu
 INLINE void load_payload_if(bool wanted, u64 address, Pair& words) {
     if (wanted) words = {words.low >> 32 << 32 | load<u32>(address), words.high >> 32 << 32 | load<u32>(address + 4)};
 }
+
+// Two conversions at once, with the first in the low half.
+INLINE u32 to_f16_pair(float a, float b) { return gpu::to_f16(a) | u32(gpu::to_f16(b)) << 16; }
+INLINE u32 to_bf16_pair(float a, float b) { return gpu::to_bf16(a) | u32(gpu::to_bf16(b)) << 16; }
 
 }  // namespace defaults
 }  // namespace weftline::gpu

@@ -33,6 +33,14 @@ constexpr u32 WAIT_SKEW = 65536u;
 constexpr u32 FAST_RANKS = 8u;
 constexpr u32 LL_WORDS = 512u;
 constexpr u32 LL_DEPTH = 4u;
+constexpr u32 NORM_DEPTH = 8u;
+constexpr u32 MOST_SPREAD = 8u;
+constexpr u32 TILE_ROWS = 256u;
+constexpr u32 LEAVES = 4096u;
+constexpr u32 MOST_EXPERTS = 1024u;
+constexpr u32 INDEX_BITS = 20u;
+constexpr u32 SCALE_GROUP = 128u;
+constexpr u32 LEAST_PEAK_BITS = 786163455u;
 
 // The work flags.
 constexpr u32 SCALAR_IN_MEMORY = 1u;
@@ -44,12 +52,14 @@ constexpr u32 LISTED_RESULTS = 32u;
 constexpr u32 POOLED = 64u;
 constexpr u32 SYMMETRIC = 128u;
 constexpr u32 LENDS = 256u;
+constexpr u32 HAS_OPERANDS = 512u;
+constexpr u32 PARTS_IN_MEMORY = 1024u;
 
 enum DataType : u32 { I8 = 0, U8 = 1, I32 = 2, U32 = 3, I64 = 4, U64 = 5, F16 = 6, F32 = 7, F64 = 8, BF16 = 9, F8E4M3 = 10, F8E5M2 = 11 };
 
 enum Operator : u32 { SUM = 0, PRODUCT = 1, MAX = 2, MIN = 3, AVERAGE = 4, PRE_MUL_SUM = 5 };
 
-enum Cause : u32 { TIMEOUT = 1, MISMATCH = 2, PEER_GONE = 3, OVERLAP = 4, WITHDRAWN = 5 };
+enum Cause : u32 { TIMEOUT = 1, MISMATCH = 2, PEER_GONE = 3, OVERLAP = 4, WITHDRAWN = 5, BAD_DATA = 6 };
 
 namespace prefix {
 constexpr u32 STOPPED = 0u;
@@ -105,7 +115,7 @@ constexpr u32 END = 64u;
 
 enum Role : u32 { COLLECTIVE = 0, SENDER = 1, RECEIVER = 2, ALONE = 3 };
 
-enum Action : u32 { MOVE = 0, SIGNAL = 1, WAIT = 2, POST = 3, SETTLE = 4, NOTIFY = 5, AWAIT = 6 };
+enum Action : u32 { MOVE = 0, SIGNAL = 1, WAIT = 2, POST = 3, SETTLE = 4, NOTIFY = 5, AWAIT = 6, MEASURE = 7, APPLY = 8, LIST_PARTS = 9, SEND_TOKENS = 10, SEND_ROWS = 11, RECEIVE_TOKENS = 12, RECEIVE_ROWS = 13 };
 
 enum PlaceKind : u32 { BUFFER = 0, SCRATCH = 1, LL_SOURCE = 2, LL_TARGET = 3, MULTICAST = 4, STAGING = 5, MULTICAST_BUFFER = 6 };
 
@@ -174,7 +184,7 @@ struct Work {
     u32 spans_at;
     // Two words for each local rank, which PEER_BUFFERS and PEER_COUNTS explain.
     u32 peers_at;
-    // The rest of the buffer table.
+    // The rest of the buffer table: a gate, or with HAS_OPERANDS those.
     u32 more_buffers_at;
     // The divisor of an average.
     u32 ranks;
@@ -231,7 +241,7 @@ struct Lane {
     INLINE u32 size() const { return bits<40, 24>(word); }
 };
 
-// The first word of a step. After that of a move come `count` transfers, their places, and, if it has weights, a
+// The first word of a step. After that of a move or a norm come `count` transfers, their places, and, if it has weights, a
 // word for each place: a source's weight, a target's divisor, or 0. After that of a signal or a wait come a turn and
 // `count` flags, and after that of a post or a settle `count` pairs of a place and a message.
 struct Step {
@@ -410,5 +420,139 @@ struct LlLaunch {
     u64 words[512];
 };
 static_assert(sizeof(LlLaunch) == 4096, "the host's size");
+
+enum Scaling : u32 { UNSCALED = 0, FIXED_SCALE = 1, SCALE_IN_MEMORY = 2, SCALE_PER_ROW = 3 };
+
+enum BadData : u32 { NO_SUCH_EXPERT = 0, TOO_MANY_ROWS = 1, EXPERT_OVERFLOWS = 2, OTHER_TOKENS = 3, NEGATIVE_COUNT = 4, INPUT_TOO_SHORT = 5, OUTPUT_TOO_SHORT = 6 };
+
+// The start of a call's operands.
+struct Operands {
+    // The address and the size in bytes of each further result, which a failure fills.
+    u64 results[3][2];
+    // The address of a table that replaces the call's parts, or 0. It has the offset of each part and then the count
+    // of each, as `u64`. A blocking executor whose memory is the host's gets listed parts instead.
+    u64 parts;
+    // How many parts that table has.
+    u64 part_count;
+};
+static_assert(sizeof(Operands) == 64, "the host's size");
+
+// The operands of RMSNorm. Floats are given as their bits.
+struct NormOperands {
+    // The address of one row of weights.
+    u64 weight;
+    // The address of the residual, or 0.
+    u64 residual;
+    // The address of the scale that is read, or of those that are written.
+    u64 scales;
+    // The elements in a row.
+    u32 width;
+    // Where the factors start in a half's scratch.
+    u32 factors_at;
+    // What is added to the mean square.
+    u32 epsilon;
+    // What is added to each weight.
+    u32 bias;
+    // The scale, if it is fixed.
+    u32 scale;
+    // A code of `Scaling`.
+    u32 scaling;
+};
+static_assert(sizeof(NormOperands) == 48, "the host's size");
+
+// The operands from which an all-to-all's parts are listed.
+struct CountsOperands {
+    // The addresses of the `i64` counts to each rank, and of those from each.
+    u64 counts[2];
+    // The elements in the input and in the output.
+    u64 lengths[2];
+    // The elements for each unit of a count, at least 1.
+    u64 row;
+    // The address of the table to write.
+    u64 table;
+    // How many ranks there are.
+    u64 ranks;
+};
+static_assert(sizeof(CountsOperands) == 56, "the host's size");
+
+// The operands of a step for experts. Fields that end in `_at` are offsets in a workspace. In a send of rows, a word
+// for each rank follows: the address at which that rank can read the input itself, or 0.
+struct ExpertOperands {
+    // The address of this rank's workspace. It starts with the address of each rank's, or 0 for another domain's.
+    u64 workspace;
+    // The table of parts for the all-to-all from outboxes to inboxes, in bytes.
+    u64 parts_at;
+    // For each expert, the address of its first row for this rank, or 0 if its rows are in the inbox.
+    u64 lent_at;
+    // For each expert and one more, where its rows for this rank start, as `u32`. The number of tokens follows.
+    u64 starts_at;
+    // For each rank and each of this rank's experts, four `u32`: the first row, the number of rows, and where they
+    // start at that rank.
+    u64 segments_at;
+    // The routes of this rank's tokens.
+    u64 routes_at;
+    // The inbox: a box from each rank, or the rows that have come back.
+    u64 inbox_at;
+    // The outbox: a box for each rank, or rows in the order of rank, expert and token.
+    u64 outbox_at;
+    // The distance from one box to the next.
+    u64 box_size;
+    // The address of the tokens' choices, or of their weights.
+    u64 choices;
+    // The address of the quantised rows' scales.
+    u64 scales;
+    // The address of each local expert's `i32` number of rows.
+    u64 counts;
+    // Where the records start in a box.
+    u32 head_size;
+    // The distance from one record to the next.
+    u32 record_size;
+    // Where the scales start in a record, or 0 if tokens are not quantised.
+    u32 record_scales;
+    // Where the routes start in a record.
+    u32 record_routes;
+    // How many experts there are.
+    u32 experts;
+    // How many ranks there are.
+    u32 ranks;
+    // This rank.
+    u32 rank;
+    // The choices for each token.
+    u32 top_k;
+    // The elements in a token.
+    u32 width;
+    // Each expert's rows start at a multiple of this.
+    u32 align;
+    // The distance from one expert's first row to the next's, or 0 if they are packed.
+    u32 rows_per_expert;
+    // The call's tokens.
+    u32 tokens;
+    // The rows that the call's buffer of rows holds.
+    u32 rows;
+    // The size of a choice: 4 or 8 bytes.
+    u32 choice_size;
+};
+static_assert(sizeof(ExpertOperands) == 152, "the host's size");
+
+// The parameter of the one-shot LL all-reduce with RMSNorm.
+struct NormLaunch {
+    // The all-reduce.
+    OneShotLaunch sum;
+    // The call's results.
+    Operands head;
+    // The norm.
+    NormOperands norm;
+    // An LL slot of this rank's that the plan does not use, through which the blocks of a piece share their sums.
+    u64 partials;
+    // The rows of the call.
+    u32 rows;
+    // The rows of a chunk.
+    u32 chunk_rows;
+    // The logarithm of the number of blocks for each piece. With several, a piece has one row.
+    u32 spread_shift;
+    // The logarithm of the words that a block has of each row, padding included.
+    u32 segment_shift;
+};
+static_assert(sizeof(NormLaunch) == 592, "the host's size");
 
 }  // namespace weftline

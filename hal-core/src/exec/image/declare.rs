@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::{Error, Result};
 
 /// A type that a record's field can have.
-pub(super) trait CType {
+pub(crate) trait CType {
     /// A C++ declaration of `field` with this type.
     fn field(field: &str) -> String;
 }
@@ -28,13 +28,13 @@ impl<T: CType, const N: usize> CType for [T; N] {
 }
 
 /// A type that the header defines.
-pub(super) trait Declared {
+pub(crate) trait Declared {
     /// The C++ definition.
     fn definition() -> String;
 }
 
 /// A C++ struct, with each of its members under the lines of its comment.
-pub(super) fn c_struct(comment: &[&str], head: &str, members: &[(&[&str], String)]) -> String {
+pub(crate) fn c_struct(comment: &[&str], head: &str, members: &[(&[&str], String)]) -> String {
     let lines = |indent: &str, lines: &[&str]| {
         String::from_iter(lines.iter().map(|line| format!("{indent}//{line}\n")))
     };
@@ -58,23 +58,23 @@ macro_rules! records {
             $($(#[doc = $field_doc])* pub $field: $type,)*
         }
 
-        impl super::declare::CType for $name {
+        impl crate::exec::image::declare::CType for $name {
             fn field(field: &str) -> String {
                 format!("{} {field}", stringify!($c_name))
             }
         }
 
-        impl super::declare::Declared for $name {
+        impl crate::exec::image::declare::Declared for $name {
             fn definition() -> String {
                 let (name, size) = (stringify!($c_name), size_of::<Self>());
-                let fields = [$((&[$($field_doc),*][..], <$type as super::declare::CType>::field(stringify!($field)) + ";")),*];
-                let definition = super::declare::c_struct(&[$($doc),*], &format!("struct {name}"), &fields);
+                let fields = [$((&[$($field_doc),*][..], <$type as crate::exec::image::declare::CType>::field(stringify!($field)) + ";")),*];
+                let definition = crate::exec::image::declare::c_struct(&[$($doc),*], &format!("struct {name}"), &fields);
                 format!("{definition}static_assert(sizeof({name}) == {size}, \"the host's size\");\n")
             }
         }
     )*};
 }
-pub(super) use records;
+pub(crate) use records;
 
 /// Declares 64-bit words of bit fields, which Rust packs and C++ reads. A field has at most 32 bits.
 macro_rules! words {
@@ -89,39 +89,42 @@ macro_rules! words {
 
         impl $name {
             pub fn pack(self) -> crate::Result<u64> {
-                Ok(0 $(| super::declare::fitted(self.$field, $end - $first, stringify!($field))? << $first)*)
+                Ok(0 $(| crate::exec::image::declare::fitted(self.$field, $end - $first, stringify!($field))? << $first)*)
             }
         }
 
-        impl super::declare::Declared for $name {
+        impl crate::exec::image::declare::Declared for $name {
             fn definition() -> String {
                 let reader = |field, first, width| format!("INLINE u32 {field}() const {{ return bits<{first}, {width}>(word); }}");
                 let members = [(&[][..], "u64 word;".into()), $((&[$($field_doc),*][..], reader(stringify!($field), $first, $end - $first))),*];
-                super::declare::c_struct(&[$($doc),*], concat!("struct ", stringify!($c_name)), &members)
+                crate::exec::image::declare::c_struct(&[$($doc),*], concat!("struct ", stringify!($c_name)), &members)
             }
         }
     )*};
 }
-pub(super) use words;
+pub(crate) use words;
 
 /// Declares enums of numbers, whose names C++ has in capitals.
 macro_rules! codes {
-    ($($(#[doc = $doc:literal])* $name:ident as $c_name:ident { $($variant:ident,)* })*) => {$(
+    ($($(#[doc = $doc:literal])* $visibility:vis $name:ident as $c_name:ident {
+        $($(#[doc = $variant_doc:literal])* $variant:ident,)*
+    })*) => {$(
         $(#[doc = $doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(super) enum $name { $($variant,)* }
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+        #[non_exhaustive]
+        $visibility enum $name { $($(#[doc = $variant_doc])* $variant,)* }
 
-        impl super::declare::Declared for $name {
+        impl crate::exec::image::declare::Declared for $name {
             fn definition() -> String {
-                super::header::c_enum(stringify!($c_name), [$((Self::$variant, Self::$variant as u32)),*])
+                crate::exec::image::header::c_enum(stringify!($c_name), [$((Self::$variant, Self::$variant as u32)),*])
             }
         }
     )*};
 }
-pub(super) use codes;
+pub(crate) use codes;
 
 /// `value`, if it fits a field of `bits` bits.
-pub(super) fn fitted(value: u64, bits: u32, field: &str) -> Result<u64> {
+pub(crate) fn fitted(value: u64, bits: u32, field: &str) -> Result<u64> {
     match value >> bits {
         0 => Ok(value),
         _ => Err(Error::unsupported(format!(

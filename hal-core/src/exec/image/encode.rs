@@ -3,15 +3,18 @@
 use super::declare::{codes, words};
 use super::records::{INPUT, NO_PART, NOBODY, OUTPUT};
 use crate::plan::{
-    Action, Direction, Flag, Message, Part, Place, Plan, Slot, Step, StepKinds, Transfer, Turn,
+    Action, Direction, Flag, Message, Norm, Part, Place, Plan, Routing, Slot, Step, StepKinds, Transfer, Turn,
 };
 use crate::{Error, LocalRank, Result};
 
 codes! {
     /// What a step does.
-    ActionCode as Action { Move, Signal, Wait, Post, Settle, Notify, Await, }
+    pub(super) ActionCode as Action {
+        Move, Signal, Wait, Post, Settle, Notify, Await, Measure, Apply, ListParts, SendTokens, SendRows, ReceiveTokens,
+        ReceiveRows,
+    }
     /// Where a place lies.
-    PlaceCode as PlaceKind { Buffer, Scratch, LlSource, LlTarget, Multicast, Staging, MulticastBuffer, }
+    pub(super) PlaceCode as PlaceKind { Buffer, Scratch, LlSource, LlTarget, Multicast, Staging, MulticastBuffer, }
 }
 
 words! {
@@ -23,7 +26,7 @@ words! {
         /// The words of all its steps.
         size: 40..64,
     }
-    /// The first word of a step. After that of a move come `count` transfers, their places, and, if it has weights, a
+    /// The first word of a step. After that of a move or a norm come `count` transfers, their places, and, if it has weights, a
     /// word for each place: a source's weight, a target's divisor, or 0. After that of a signal or a wait come a turn and
     /// `count` flags, and after that of a post or a settle `count` pairs of a place and a message.
     StepWord as Step {
@@ -106,6 +109,13 @@ fn push_step(words: &mut Vec<u64>, step: &Step) -> Result<()> {
         Action::Settle(messages) => (ActionCode::Settle, push_messages(words, messages)?),
         Action::Notify => (ActionCode::Notify, 0),
         Action::Await(peer) => (ActionCode::Await, local_rank(*peer) as usize),
+        Action::Normalize(Norm::Measure, transfers) => (ActionCode::Measure, push_move(words, transfers)?),
+        Action::Normalize(Norm::Apply, transfers) => (ActionCode::Apply, push_move(words, transfers)?),
+        Action::Route(Routing::ListParts) => (ActionCode::ListParts, 0),
+        Action::Route(Routing::SendTokens) => (ActionCode::SendTokens, 0),
+        Action::Route(Routing::SendRows) => (ActionCode::SendRows, 0),
+        Action::Route(Routing::ReceiveTokens) => (ActionCode::ReceiveTokens, 0),
+        Action::Route(Routing::ReceiveRows) => (ActionCode::ReceiveRows, 0),
     };
     let first = StepWord {
         action: action as u64,

@@ -9,7 +9,7 @@ use super::declare::records;
 use super::records::{BatchRecord, WorkRecord};
 use crate::exec::channel::{MAILBOX_SIZE, Role};
 use crate::exec::{Binding, PeerArguments, Work};
-use crate::plan::{Kind, Part, Place, Slot};
+use crate::plan::{Kind, Part, Place, Slot, Transfer};
 use crate::{Address, Bytes, Count, DataType, LocalRank, Operator};
 
 /// The most local ranks of a [`OneShotLaunch`] or a [`DirectLaunch`].
@@ -94,18 +94,21 @@ impl OneShotLaunch {
     pub fn of(binding: &Binding, work: &[Work], shape: BlockShape) -> Option<Self> {
         let [only] = work else { return None };
         let Kind::OneShotLl(moves) = only.staged.plan.kind() else { return None };
-        let (at, whole, local_ranks) =
-            (Resolver::single_chunk(binding, only)?, Some(Part(0)), binding.arenas.len());
-        let (send, sum) = (&moves[0][0], &moves[1][0]);
+        let launch = Self::between(Resolver::single_chunk(binding, only)?, &moves[0][0], &moves[1][0]);
+        launch.filter(|launch| launch.chunk as usize <= 8 * shape.threads)
+    }
+
+    /// The parameter for a plan's two transfers.
+    pub(super) fn between(at: Resolver<'_>, send: &Transfer, sum: &Transfer) -> Option<Self> {
+        let Resolver { binding, work: only } = at;
+        let (whole, local_ranks) = (Some(Part(0)), binding.arenas.len());
         let fits = only.channels.role == Role::Collective
             && sum.sources.len() == local_ranks
             && (2..=FAST_RANKS).contains(&local_ranks);
         let mut launch = Self {
-            chunk: at
-                .bytes(only.staged.chunk)
-                .filter(|&chunk| fits && chunk as usize <= 8 * shape.threads)?,
+            chunk: at.bytes(only.staged.chunk).filter(|_| fits)?,
             size: at.bytes(only.call.parts.span(Part(0)).count)?,
-            batch: BatchRecord::of(binding, only.pieces, work),
+            batch: BatchRecord::of(binding, only.workers.count, std::slice::from_ref(only)),
             work: WorkRecord::of(only),
             ..Self::zeroed()
         };
@@ -188,6 +191,7 @@ impl<'a> Resolver<'a> {
         let fits = direct.is_none()
             && call.peers == PeerArguments::None
             && !call.lists_results
+            && call.operands.is_empty()
             && call.parts.longest().0 <= *pieces as usize * staged.chunk.0;
         Self::block_per_piece(binding, work).filter(|_| fits)
     }
@@ -204,9 +208,13 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn ll_slot(self, owner: LocalRank, slot: Slot) -> u64 {
-        let Work { call, channels, staged, .. } = self.work;
+        let Work { call, staged, .. } = self.work;
         let offset = Bytes(2 * slot.at(0) as usize * staged.chunk.bytes(call.signature.data_type).0);
-        (self.channel(owner) + channels.layout.ll_at(0) + offset).0
+        (self.ll_area(owner) + offset).0
+    }
+
+    pub fn ll_area(self, owner: LocalRank) -> Address {
+        self.channel(owner) + self.work.channels.layout.ll_at(0)
     }
 
     /// The mailbox of `peer` for this rank.

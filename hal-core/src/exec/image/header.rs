@@ -9,11 +9,13 @@ use super::encode::{
 };
 use super::fast::{DirectLaunch, FAST_RANKS, ImageLaunch, OneShotLaunch};
 use super::ll::{LL_DEPTH, LL_WORDS, LlLaunch, LlStep, LlTransfer, LlWork};
+use super::norm::{LEAVES, MOST_SPREAD, NORM_DEPTH, NormLaunch, TILE_ROWS};
 use super::records::{
     BatchRecord, GATE, INPUT, NO_PART, NOBODY, OUTPUT, Prefix, RoleCode, RouteRecord, WorkFlags, WorkRecord,
 };
 use crate::exec::channel::{self, COUNTER_SIZE, FLAGS_OFFSET, MAILBOX_SIZE};
 use crate::exec::gate::Gate;
+use crate::exec::operands::{self, BadData, CountsRecord, ExpertsRecord, NormRecord, OperandsRecord, Scaling};
 use crate::exec::queue::{Control, Envelope, LEAST_MIRRORED, Order, RING_ENTRIES};
 use crate::exec::status::{Cause, Stall, Status, WaitCounter};
 use crate::plan::{Message, Step};
@@ -61,6 +63,14 @@ pub fn header() -> String {
         ("FAST_RANKS", FAST_RANKS),
         ("LL_WORDS", LL_WORDS),
         ("LL_DEPTH", LL_DEPTH),
+        ("NORM_DEPTH", NORM_DEPTH),
+        ("MOST_SPREAD", MOST_SPREAD as usize),
+        ("TILE_ROWS", TILE_ROWS),
+        ("LEAVES", LEAVES),
+        ("MOST_EXPERTS", operands::MOST_EXPERTS),
+        ("INDEX_BITS", operands::INDEX_BITS as usize),
+        ("SCALE_GROUP", operands::SCALE_GROUP),
+        ("LEAST_PEAK_BITS", operands::LEAST_PEAK.to_bits() as usize),
     ];
     let flags = WorkFlags::all().iter_names().map(|(name, flag)| constant(name, flag.bits().into()));
     let sections = [
@@ -98,6 +108,13 @@ pub fn header() -> String {
         LlStep::definition,
         LlWork::definition,
         LlLaunch::definition,
+        Scaling::definition,
+        BadData::definition,
+        OperandsRecord::definition,
+        NormRecord::definition,
+        CountsRecord::definition,
+        ExpertsRecord::definition,
+        NormLaunch::definition,
     ];
     format!(
         "{}\n{}\n}}  // namespace weftline\n",
@@ -111,7 +128,7 @@ fn constant(name: &str, value: u64) -> String {
 }
 
 /// A C++ enum of these variants, whose names go from `PeerGone` to `PEER_GONE`.
-pub(super) fn c_enum(name: &str, variants: impl IntoIterator<Item = (impl Debug, u32)>) -> String {
+pub(crate) fn c_enum(name: &str, variants: impl IntoIterator<Item = (impl Debug, u32)>) -> String {
     let variants = variants.into_iter().map(|(variant, code)| {
         let mut name = format!("{variant:?}");
         for at in (1..name.len()).rev() {

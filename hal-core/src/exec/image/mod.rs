@@ -1,7 +1,7 @@
 //! The launch record: every argument and plan of one launch, as a kernel reads it.
 //!
 //! [`Image`] serves any launch, and is what the interpreter of `weftline-kernels-common` runs. [`OneShotLaunch`],
-//! [`LlLaunch`] and [`DirectLaunch`] serve its fast paths, one for each [kind](crate::plan::Kind) of plan. All layouts
+//! [`NormLaunch`], [`LlLaunch`] and [`DirectLaunch`] serve its fast paths, one for each [kind](crate::plan::Kind) of plan. All layouts
 //! and constants are defined here, and [`header`] writes them as C++.
 //!
 //! A launch carries its plans with it, so a captured graph depends on no cache, and a plan that is first needed during
@@ -13,16 +13,16 @@
 //!
 //! | Addition | Its room |
 //! |---|---|
-//! | More operands | Places name an entry of the work's buffer table, which has up to 65,536 |
-//! | An epilogue on a move | The top 10 bits of a transfer's word, with the operands in the buffer table |
-//! | Counts in device memory | A work flag, and an entry of the buffer table in place of `spans_at`. Kernels read parts in one function |
+//! | More buffers | Places name an entry of the work's buffer table, which has up to 65,536 |
+//! | More kinds of step | An action code, and a record among the call's [operands](super::operands), which take the rest of that table |
 //! | A user's own kernel | The handshake and the watchdog need only a batch record and a work record, and no image |
 
-mod declare;
+pub(super) mod declare;
 mod encode;
 mod fast;
-mod header;
+pub(super) mod header;
 mod ll;
+mod norm;
 mod records;
 
 use std::collections::HashMap;
@@ -32,6 +32,7 @@ use bytemuck::Pod;
 pub use fast::{BlockShape, DirectLaunch, FAST_RANKS, ImageLaunch, OneShotLaunch};
 pub use header::header;
 pub use ll::LlLaunch;
+pub use norm::{MOST_SPREAD, NormLaunch};
 pub(crate) use records::Tables;
 pub use records::{BatchRecord, Prefix, RouteRecord, WorkRecord};
 
@@ -89,7 +90,7 @@ impl Image {
                 self.append(spans.iter().flat_map(|span| [span.offset.0 as u64, span.count.0 as u64]));
         }
         record.peers_at = self.append(peers.iter().flatten().copied());
-        record.more_buffers_at = self.append(more_buffers.iter().map(|buffer| buffer.0));
+        record.more_buffers_at = self.append(more_buffers.iter().copied());
         record.staged.plan_at = self.place(&work.staged.plan)?;
         if let Some(direct) = &work.direct {
             record.direct.plan_at = self.place(&direct.plan)?;

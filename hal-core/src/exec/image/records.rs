@@ -22,7 +22,7 @@ pub(super) const GATE: usize = 2;
 
 codes! {
     /// Whom a piece shakes hands with.
-    RoleCode as Role { Collective, Sender, Receiver, Alone, }
+    pub(super) RoleCode as Role { Collective, Sender, Receiver, Alone, }
 }
 
 bitflags::bitflags! {
@@ -38,6 +38,8 @@ bitflags::bitflags! {
         const POOLED = 1 << 6;
         const SYMMETRIC = 1 << 7;
         const LENDS = 1 << 8;
+        const HAS_OPERANDS = 1 << 9;
+        const PARTS_IN_MEMORY = 1 << 10;
     }
 }
 
@@ -131,7 +133,7 @@ records! {
         spans_at: u32,
         /// Two words for each local rank, which PEER_BUFFERS and PEER_COUNTS explain.
         peers_at: u32,
-        /// The rest of the buffer table.
+        /// The rest of the buffer table: a gate, or with HAS_OPERANDS those.
         more_buffers_at: u32,
         /// The divisor of an average.
         ranks: u32,
@@ -209,7 +211,7 @@ impl BatchRecord {
 pub(crate) struct Tables<'a> {
     pub spans: &'a [Span],
     pub peers: &'a [[u64; 2]],
-    pub more_buffers: &'a [Address],
+    pub more_buffers: &'a [u64],
 }
 
 impl<'a> Tables<'a> {
@@ -222,7 +224,7 @@ impl<'a> Tables<'a> {
                 PeerArguments::Pool(pool) => std::slice::from_ref(pool),
                 PeerArguments::Symmetric(pairs) => pairs,
             },
-            more_buffers: call.gate.as_slice(),
+            more_buffers: call.gate.as_ref().map_or(&call.operands, |gate| std::slice::from_ref(&gate.0)),
         }
     }
 }
@@ -253,6 +255,10 @@ impl WorkRecord {
         flags.set(WorkFlags::POOLED, matches!(call.peers, PeerArguments::Pool(_)));
         flags.set(WorkFlags::SYMMETRIC, matches!(call.peers, PeerArguments::Symmetric(_)));
         flags.set(WorkFlags::LENDS, call.peers == PeerArguments::Source);
+        if !call.operands.is_empty() {
+            flags.insert(WorkFlags::HAS_OPERANDS);
+            flags.set(WorkFlags::PARTS_IN_MEMORY, call.operands_head().parts != 0);
+        }
         let route = |Route { plan, chunk }: &Route| RouteRecord {
             plan_at: 0,
             lanes: plan.lanes().len() as u32,
@@ -293,7 +299,7 @@ impl WorkRecord {
     }
 
     /// The work that the record was made of, or `None` if a later release made it of a call that this one lacks.
-    /// `spans` and `pairs` make lists of the tables.
+    /// `spans`, `pairs` and `words` make lists of the tables.
     pub(crate) fn to_work(
         self,
         tables: Tables<'_>,
@@ -301,6 +307,7 @@ impl WorkRecord {
         keep: [Option<Keep>; 2],
         spans: impl FnOnce(&[Span]) -> Vec<Span>,
         pairs: impl FnOnce(&[[u64; 2]]) -> Vec<[u64; 2]>,
+        words: impl FnOnce(&[u64]) -> Vec<u64>,
     ) -> Option<Work> {
         let (flags, count, bytes) =
             (WorkFlags::from_bits(self.flags)?, |count| Count(count as usize), |size| Bytes(size as usize));
@@ -310,7 +317,8 @@ impl WorkRecord {
             output: Address(self.buffers[OUTPUT]),
             result: count(if flags.contains(WorkFlags::LISTED_RESULTS) { 0 } else { self.result }),
             lists_results: flags.contains(WorkFlags::LISTED_RESULTS),
-            gate: tables.more_buffers.first().copied().filter(|_| flags.contains(WorkFlags::GATED)),
+            gate: tables.more_buffers.first().copied().map(Address).filter(|_| flags.contains(WorkFlags::GATED)),
+            operands: if flags.contains(WorkFlags::HAS_OPERANDS) { words(tables.more_buffers) } else { Vec::new() },
             parts: match tables.spans {
                 [] => Parts::Even { stride: count(self.stride), total: count(self.total) },
                 listed => Parts::Listed(spans(listed)),

@@ -13,7 +13,7 @@ use crate::exec::{Batch, Executor, Keep, Parts, PeerArguments, Route, Session, S
 use crate::plan::{Lane, Plan, Step};
 use crate::plugin::object::{Object, Remote, Returned, attempt, foreign, receive};
 use crate::plugin::value::{Blob, Cross, Json, Slice};
-use crate::{Address, Count, Error, Result, Stream};
+use crate::{Count, Error, Result, Stream};
 
 /// The most plans that a session remembers.
 const REMEMBERED: usize = 1024;
@@ -40,7 +40,7 @@ pub struct RawWork {
     record: WorkRecord,
     spans: Slice<Span>,
     peers: Slice<[u64; 2]>,
-    more_buffers: Slice<Address>,
+    more_buffers: Slice<u64>,
     /// The staged plan and the direct one, as JSON lists of lanes.
     plans: [Reference<Blob>; 2],
     keep: [Reference<Object>; 2],
@@ -117,6 +117,7 @@ pub struct Decoder {
     plans: HashMap<u64, Arc<Plan>>,
     spare_spans: Vec<Vec<Span>>,
     spare_pairs: Vec<Vec<[u64; 2]>>,
+    spare_words: Vec<Vec<u64>>,
 }
 
 fn refill<T: Copy>(spare: &mut Vec<Vec<T>>, elements: &[T]) -> Vec<T> {
@@ -168,13 +169,14 @@ impl Decoder {
                 [Self::keep(kept, &raw.keep[0])?, Self::keep(kept, &raw.keep[1])?],
             )
         };
-        let Self { work, spare_spans, spare_pairs, .. } = self;
+        let Self { work, spare_spans, spare_pairs, spare_words, .. } = self;
         let decoded = raw.record.to_work(
             tables,
             routes,
             keep,
             |spans| refill(spare_spans, spans),
             |pairs| refill(spare_pairs, pairs),
+            |words| refill(spare_words, words),
         );
         work.push(decoded.ok_or_else(|| Error::unsupported("the plug-in is older than this call"))?);
         Ok(())
@@ -196,13 +198,16 @@ impl Share<'_> {
 
 impl Drop for Share<'_> {
     fn drop(&mut self) {
-        let Decoder { work, spare_spans, spare_pairs, .. } = &mut *self.decoder;
+        let Decoder { work, spare_spans, spare_pairs, spare_words, .. } = &mut *self.decoder;
         for Work { call, .. } in work.drain(..) {
             if let Parts::Listed(spans) = call.parts {
                 spare_spans.push(spans);
             }
             if let PeerArguments::Buffers(pairs) | PeerArguments::Counts(pairs) = call.peers {
                 spare_pairs.push(pairs);
+            }
+            if !call.operands.is_empty() {
+                spare_words.push(call.operands);
             }
         }
     }
