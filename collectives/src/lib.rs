@@ -70,7 +70,7 @@ mod waits;
 #[cfg(fuzzing)]
 pub use bootstrap::parsers::check_parsers;
 pub use bootstrap::{MAX_RANKS, STATUS_SOCKET_PREFIX, UniqueId};
-pub use call::{Buffers, Operation, Reduction};
+pub use call::{AllToAllCounts, AllToAllLayout, Buffers, Operation, Reduction};
 pub use communicator::{Communicator, Group};
 pub use completion::Completion;
 pub use config::{Config, Features, Membership};

@@ -5,7 +5,8 @@ use weftline_hal_core::{Address, Bytes, Collective, Count, DataType, Error, Oper
 
 use super::Caller;
 use super::buffers::{Buffers, Side};
-use super::operation::{Division, Reduction};
+use super::division::Division;
+use super::operation::Reduction;
 
 /// Counts and sizes stay below this, so that they fit a signature and their sums cannot overflow.
 const LIMIT: usize = 1 << 52;
@@ -120,6 +121,12 @@ impl Caller<'_> {
         // Whether the input and the output lie as the in-place form has them, which is the only overlap allowed.
         let mut coincide = input.address == output.address;
         let count = match (collective, division) {
+            (_, Division::Counts(counts)) if !uses_input => {
+                self.list_for_root("output", output, counts, spans)?
+            }
+            (_, Division::Counts(counts)) if !uses_output => {
+                self.list_for_root("input", input, counts, spans)?
+            }
             _ if !uses_input => output.count,
             _ if !uses_output => input.count,
             (_, Division::Pairs { counts, offsets }) => {
@@ -181,7 +188,7 @@ impl Caller<'_> {
     ) -> Result<(Span, Count)> {
         if let Division::Counts(counts) = division {
             self.pack(name, counts, whole, spans)?;
-            return Ok((spans[self.rank.index()], Count(counts.iter().copied().max().unwrap_or(0))));
+            return Ok((spans[self.rank.index()], longest(counts)));
         }
         if !whole.0.is_multiple_of(self.size) {
             return Err(Error::invalid(format!(
@@ -191,6 +198,23 @@ impl Caller<'_> {
         }
         let count = Count(whole.0 / self.size);
         Ok((Span { offset: Count(self.rank.index() * count.0), count }, count))
+    }
+
+    /// Appends the parts of the root's buffer in an uneven gather or scatter, on a rank that has only its `own`
+    /// part. Returns the length of the longest, which decides the plan on every rank.
+    fn list_for_root(&self, name: &str, own: Side, counts: &[usize], spans: &mut Vec<Span>) -> Result<Count> {
+        self.check_list("call", "counts", counts)?;
+        let total = append_packed(counts, spans);
+        if total >= LIMIT {
+            return Err(Error::invalid(format!("the counts add up to {total}, which no buffer can hold")));
+        }
+        let (found, wanted) = (own.count.0, counts[self.rank.index()]);
+        if found != wanted {
+            return Err(Error::invalid(format!(
+                "the {name} has {found} elements, but this rank's count is {wanted}"
+            )));
+        }
+        Ok(longest(counts))
     }
 
     fn check_list(&self, name: &str, what: &str, list: &[usize]) -> Result<()> {
@@ -207,11 +231,7 @@ impl Caller<'_> {
     /// Appends parts that follow each other and fill `whole`.
     fn pack(&self, name: &str, counts: &[usize], whole: Count, spans: &mut Vec<Span>) -> Result<()> {
         self.check_list(name, "counts", counts)?;
-        let mut total = 0_usize;
-        for &count in counts {
-            spans.push(Span { offset: Count(total), count: Count(count) });
-            total = total.saturating_add(count);
-        }
+        let total = append_packed(counts, spans);
         if total != whole.0 {
             return Err(Error::invalid(format!(
                 "the counts add up to {total}, but the {name} has {} elements",
@@ -259,6 +279,20 @@ impl Caller<'_> {
         }
         Ok(())
     }
+}
+
+/// Appends parts that follow each other, and returns their total length, which saturates.
+fn append_packed(counts: &[usize], spans: &mut Vec<Span>) -> usize {
+    let mut total = 0_usize;
+    for &count in counts {
+        spans.push(Span { offset: Count(total), count: Count(count) });
+        total = total.saturating_add(count);
+    }
+    total
+}
+
+fn longest(counts: &[usize]) -> Count {
+    Count(counts.iter().copied().max().unwrap_or(0))
 }
 
 /// Whether any of the spans from `first` on overlap. The check sorts a copy at the end of `spans`, so that a warm

@@ -13,9 +13,10 @@ use weftline_hal_core::{
 use super::Caller;
 use super::arguments::overlap;
 use super::buffers::{Buffers, Side};
+use super::division::Division;
 use super::fuse::{self, Checked};
 use super::offer::{offer_buffers, offer_symmetric_buffers};
-use super::operation::{Deadline, Division, Kind, Operation, Reduction};
+use super::operation::{Deadline, Kind, Operation, Reduction};
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
 use crate::geometry::Geometry;
@@ -287,7 +288,7 @@ impl LaunchBuilder {
         &mut self,
         caller: &Caller<'_>,
         Checked { shape, sides, weight, deadline }: &Checked,
-        (scalar, division, spans): (Scalar, Division<'_>, Vec<Span>),
+        (scalar, division, mut spans): (Scalar, Division<'_>, Vec<Span>),
         position: &mut GroupPosition,
     ) -> Result<bool> {
         let shape = CallShape { width: position.width(*weight, caller.geometry.channels), ..*shape };
@@ -318,6 +319,8 @@ impl LaunchBuilder {
             work.direct = Some(direct.clone());
         }
         if shape.uneven {
+            // Domains cross-check a rooted call with empty messages, whose extent is the part after the ranks' own.
+            spans.extend(shape.collective.is_rooted().then_some(Span { offset: Count(0), count: Count(0) }));
             work.call.parts = Parts::Listed(spans);
         }
         let is_direct = work.direct.is_some();
@@ -422,6 +425,9 @@ fn weight(Operation { kind, buffers, .. }: &Operation<'_>, caller: &Caller<'_>) 
     };
     let elements = match *kind {
         Kind::Collective { division: Division::Pairs { .. }, .. } => 1 << 20,
+        Kind::Collective { division: Division::Counts(counts), .. } => {
+            counts.iter().map(|&count| count as u128).sum()
+        }
         Kind::Collective { collective: Collective::Gather, root, .. } => whole(root, output, input),
         Kind::Collective { collective: Collective::Scatter, root, .. } => whole(root, input, output),
         Kind::Collective { collective: Collective::AllGather | Collective::Broadcast, .. } => output,

@@ -3,6 +3,7 @@
 mod arguments;
 mod buffers;
 mod crew;
+mod division;
 mod fuse;
 mod lower;
 mod offer;
@@ -17,6 +18,7 @@ use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Address, Rank};
 
 pub use self::buffers::Buffers;
+pub use self::division::{AllToAllCounts, AllToAllLayout};
 pub(crate) use self::lower::LaunchBuilder;
 pub use self::operation::{Operation, Reduction};
 use crate::geometry::Geometry;

@@ -8,6 +8,7 @@ use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Address, Collective, DataType, Element, Operator, Rank};
 
 use super::Buffers;
+use super::division::{AllToAllCounts, AllToAllLayout, Division};
 use crate::bootstrap::FOR_EVER;
 use crate::memory::{Region, Window, WindowState};
 
@@ -45,19 +46,6 @@ impl From<Operator> for Reduction {
     fn from(operator: Operator) -> Self {
         Self { operator, factor: None }
     }
-}
-
-/// How a collective's buffers divide among the ranks, in elements.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Division<'a> {
-    Even,
-    /// One count per rank, packed in rank order.
-    Counts(&'a [usize]),
-    /// The counts to and from each rank, each with offsets or else packed.
-    Pairs {
-        counts: [&'a [usize]; 2],
-        offsets: Option<[&'a [usize]; 2]>,
-    },
 }
 
 #[derive(Clone, Copy)]
@@ -188,9 +176,21 @@ impl<'a> Operation<'a> {
         Self::moving(Collective::Gather, buffers, root.into(), Division::Even)
     }
 
+    /// [`Self::gather`] where rank `r` has `counts[r]` elements. Unlike in `MPI_Gatherv`, all ranks give the counts,
+    /// and they give the same.
+    pub fn gather_uneven(buffers: Buffers<'a>, root: impl Into<Rank>, counts: &'a [usize]) -> Self {
+        Self::moving(Collective::Gather, buffers, root.into(), Division::Counts(counts))
+    }
+
     /// The output of rank `r` becomes part `r` of the root's input.
     pub fn scatter(buffers: Buffers<'a>, root: impl Into<Rank>) -> Self {
         Self::moving(Collective::Scatter, buffers, root.into(), Division::Even)
+    }
+
+    /// [`Self::scatter`] where part `r` has `counts[r]` elements. Unlike in `MPI_Scatterv`, all ranks give the counts,
+    /// and they give the same.
+    pub fn scatter_uneven(buffers: Buffers<'a>, root: impl Into<Rank>, counts: &'a [usize]) -> Self {
+        Self::moving(Collective::Scatter, buffers, root.into(), Division::Counts(counts))
     }
 
     /// Part `s` of the output of rank `r` becomes part `r` of the input of rank `s`.
@@ -198,26 +198,15 @@ impl<'a> Operation<'a> {
         Self::moving(Collective::AllToAll, buffers, Rank(0), Division::Even)
     }
 
-    /// [`Self::all_to_all`] with `send[r]` elements to rank `r` and `receive[r]` from it, packed in rank
-    /// order. In place, the two lists must be equal.
-    pub fn all_to_all_uneven(buffers: Buffers<'a>, send: &'a [usize], receive: &'a [usize]) -> Self {
-        Self::moving(
-            Collective::AllToAll,
-            buffers,
-            Rank(0),
-            Division::Pairs { counts: [send, receive], offsets: None },
-        )
+    /// [`Self::all_to_all`] with a count for each peer and direction, like `MPI_Alltoallv` on packed buffers. In
+    /// place, the two lists must be equal.
+    pub fn all_to_all_uneven(buffers: Buffers<'a>, counts: AllToAllCounts<'a>) -> Self {
+        Self::moving(Collective::AllToAll, buffers, Rank(0), counts.into())
     }
 
-    /// [`Self::all_to_all_uneven`] with each part at an offset of its own. `send` and `receive` are each
-    /// the offsets and then the counts. The parts of the output must not overlap.
-    pub fn all_to_all_at(
-        buffers: Buffers<'a>,
-        send: (&'a [usize], &'a [usize]),
-        receive: (&'a [usize], &'a [usize]),
-    ) -> Self {
-        let division = Division::Pairs { counts: [send.1, receive.1], offsets: Some([send.0, receive.0]) };
-        Self::moving(Collective::AllToAll, buffers, Rank(0), division)
+    /// [`Self::all_to_all_uneven`] with each part at an offset of its own. The parts of the output must not overlap.
+    pub fn all_to_all_at(buffers: Buffers<'a>, layout: AllToAllLayout<'a>) -> Self {
+        Self::moving(Collective::AllToAll, buffers, Rank(0), layout.into())
     }
 
     /// No rank gets past this before all have reached it.

@@ -90,6 +90,9 @@ impl Case {
             let parts = match shape.collective {
                 _ if !shape.uneven => schedule.parts.clone(),
                 AllGather => Parts::Listed(incoming()),
+                // A rooted call has one more part, which is empty, for the cross-check between domains.
+                Gather => Parts::Listed(spans(ranks().map(|from| counts(from, root)).chain([0]))),
+                Scatter => Parts::Listed(spans(ranks().map(|to| counts(root, to)).chain([0]))),
                 ReduceScatter => Parts::Listed(outgoing()),
                 _ => Parts::Listed([outgoing(), incoming()].concat()),
             };

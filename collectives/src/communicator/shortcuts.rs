@@ -3,8 +3,8 @@
 
 use weftline_hal_core::{Element, Rank, Result};
 
-use super::Communicator;
-use crate::call::{Buffers, Operation, Reduction};
+use super::{Communicator, Group};
+use crate::call::{AllToAllCounts, AllToAllLayout, Buffers, Operation, Reduction};
 use crate::memory::Region;
 
 /// Declares calls that take an input, an output, and then the operation's other arguments.
@@ -27,10 +27,16 @@ impl Communicator {
         all_reduce(reduction: impl Into<Reduction>);
         reduce(reduction: impl Into<Reduction>, root: impl Into<Rank>);
         reduce_scatter(reduction: impl Into<Reduction>);
+        reduce_scatter_uneven(reduction: impl Into<Reduction>, counts: &[usize]);
         all_gather();
+        all_gather_uneven(counts: &[usize]);
         all_to_all();
+        all_to_all_uneven(counts: AllToAllCounts<'_>);
+        all_to_all_at(layout: AllToAllLayout<'_>);
         gather(root: impl Into<Rank>);
+        gather_uneven(root: impl Into<Rank>, counts: &[usize]);
         scatter(root: impl Into<Rank>);
+        scatter_uneven(root: impl Into<Rank>, counts: &[usize]);
     }
 
     /// Runs [`Operation::all_reduce`] in place and waits for it.
@@ -60,5 +66,14 @@ impl Communicator {
     /// Runs [`Operation::receive`] and waits for it.
     pub fn receive(&self, data: &mut (impl Region + ?Sized), peer: impl Into<Rank>) -> Result<()> {
         self.run(Operation::receive(Buffers::output(data), peer))
+    }
+
+    /// Runs `operations` as one [`Group`] on this communicator, and waits for all of them.
+    pub fn group<'a>(&self, operations: impl IntoIterator<Item = Operation<'a>>) -> Result<()> {
+        let mut group = Group::new();
+        for operation in operations {
+            group.add(self, operation);
+        }
+        group.run()
     }
 }

@@ -18,7 +18,9 @@ pub enum Form {
     AllGather,
     AllGatherUneven,
     Gather,
+    GatherUneven,
     Scatter,
+    ScatterUneven,
     AllToAll,
     AllToAllUneven,
     AllToAllAt,
@@ -28,7 +30,7 @@ pub enum Form {
 }
 
 impl Form {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 16] = [
         Self::AllReduce,
         Self::Reduce,
         Self::Broadcast,
@@ -37,7 +39,9 @@ impl Form {
         Self::AllGather,
         Self::AllGatherUneven,
         Self::Gather,
+        Self::GatherUneven,
         Self::Scatter,
+        Self::ScatterUneven,
         Self::AllToAll,
         Self::AllToAllUneven,
         Self::AllToAllAt,
@@ -52,8 +56,8 @@ impl Form {
             Self::Broadcast => Collective::Broadcast,
             Self::ReduceScatter | Self::ReduceScatterUneven => Collective::ReduceScatter,
             Self::AllGather | Self::AllGatherUneven => Collective::AllGather,
-            Self::Gather => Collective::Gather,
-            Self::Scatter => Collective::Scatter,
+            Self::Gather | Self::GatherUneven => Collective::Gather,
+            Self::Scatter | Self::ScatterUneven => Collective::Scatter,
             Self::AllToAll | Self::AllToAllUneven | Self::AllToAllAt => Collective::AllToAll,
             Self::Barrier => Collective::Barrier,
             Self::Messages => Collective::SendRecv,
@@ -188,7 +192,9 @@ impl Draw {
         let row = |rng: &mut Rng| (0..size).map(|_| uneven(rng)).collect::<Vec<_>>();
         let counts = match form {
             Form::Barrier => vec![vec![0; size]; size],
-            Form::ReduceScatterUneven | Form::AllGatherUneven => vec![row(rng); size],
+            Form::ReduceScatterUneven | Form::AllGatherUneven | Form::GatherUneven | Form::ScatterUneven => {
+                vec![row(rng); size]
+            }
             Form::AllToAllUneven | Form::AllToAllAt | Form::Messages => {
                 let rows: Vec<_> = (0..size).map(|_| row(rng)).collect();
                 // In place, a rank receives from each peer as much as it sends to it.

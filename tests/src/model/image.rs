@@ -33,7 +33,7 @@ impl Image {
 
     /// The memory after the call has failed: all bits of the result are set, and nothing else has changed.
     pub fn poisoned(&self, case: &Case, layout: &Layout, rank: usize) -> Vec<u8> {
-        let only_gives = matches!(case.form, Form::Broadcast | Form::Scatter)
+        let only_gives = matches!(case.form, Form::Broadcast | Form::Scatter | Form::ScatterUneven)
             && case.root == rank
             && case.manners[rank].in_place;
         let (mut bytes, element) = (self.before.clone(), case.data_type.size().0);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use weftline::{
-    Address, Algorithm, Buffers, Builder, Bytes, DataType, ErrorKind, Group, Operation, Operator, Reduction,
-    UniqueId,
+    Address, Algorithm, AllToAllCounts, AllToAllLayout, Buffers, Builder, Bytes, DataType, ErrorKind, Group,
+    Operation, Operator, Reduction, UniqueId,
 };
 
 use super::assert_error;
@@ -95,6 +95,13 @@ fn bad_arguments_write_nothing_and_leave_the_communicator_usable(suite: &Suite) 
     // SAFETY: as above.
     let factor_at = |address| unsafe { Reduction::premultiplied_sum_at(DataType::U32, address) };
     let sum = Operator::Sum;
+    let counts = |send, receive| AllToAllCounts { send, receive };
+    let fours_at = |send_offsets, receive_offsets| AllToAllLayout {
+        send_counts: &[4, 4],
+        send_offsets,
+        receive_counts: &[4, 4],
+        receive_offsets,
+    };
     let bad_calls = [
         (Operation::all_reduce(apart(8, 9), sum), "the input has 8 elements, but the output has 9"),
         (Operation::all_gather(apart(8, 8)), "the input has 8 elements"),
@@ -114,11 +121,26 @@ fn bad_arguments_write_nothing_and_leave_the_communicator_usable(suite: &Suite) 
         (Operation::all_reduce(apart(8, 8), factor_at(at(200) + Bytes(1))), "not aligned"),
         (Operation::all_gather_uneven(apart(3, 8), &[3, 4]), "add up to 7"),
         (Operation::all_gather_uneven(apart(3, 8), &[3, usize::MAX]), "add up to"),
+        (Operation::gather_uneven(apart(3, 8), 0, &[3, 4]), "add up to 7, but the output has 8"),
+        (Operation::gather_uneven(apart(2, 7), 0, &[3, 4]), "the input has 2 elements"),
+        (Operation::gather_uneven(raw((at(1), 3), (at(0), 7)), 0, &[3, 4]), "overlap"),
+        (Operation::gather_uneven(apart(3, 7), 2, &[3, 4]), "the root, rank 2, is out of range"),
+        (
+            Operation::gather_uneven(apart(2, 0), 1, &[3, 4]),
+            "the input has 2 elements, but this rank's count is 3",
+        ),
+        (Operation::gather_uneven(apart(3, 0), 1, &[]), "0 counts for 2 ranks"),
+        (Operation::scatter_uneven(apart(8, 3), 0, &[3, 4]), "add up to 7, but the input has 8"),
+        (
+            Operation::scatter_uneven(apart(0, 4), 1, &[3, 4]),
+            "the output has 4 elements, but this rank's count is 3",
+        ),
+        (Operation::scatter_uneven(apart(0, 3), 1, &[3, usize::MAX]), "no buffer can hold"),
         (Operation::reduce_scatter_uneven(apart(8, 8), sum, &[8]), "1 counts for 2 ranks"),
-        (Operation::all_to_all_uneven(apart(8, 8), &[3, 5], &[4, 4]), "sends itself 3"),
-        (Operation::all_to_all_uneven(raw((at(0), 8), (at(0), 6)), &[3, 5], &[3, 3]), "overlap"),
-        (Operation::all_to_all_at(apart(8, 8), (&[0, 5], &[4, 4]), (&[0, 4], &[4, 4])), "leaves the input"),
-        (Operation::all_to_all_at(apart(8, 8), (&[0, 4], &[4, 4]), (&[0, 3], &[4, 4])), "overlap"),
+        (Operation::all_to_all_uneven(apart(8, 8), counts(&[3, 5], &[4, 4])), "sends itself 3"),
+        (Operation::all_to_all_uneven(raw((at(0), 8), (at(0), 6)), counts(&[3, 5], &[3, 3])), "overlap"),
+        (Operation::all_to_all_at(apart(8, 8), fours_at(&[0, 5], &[0, 4])), "leaves the input"),
+        (Operation::all_to_all_at(apart(8, 8), fours_at(&[0, 4], &[0, 3])), "overlap"),
     ];
     for (operation, words) in bad_calls {
         assert_error(player.call(operation), INVALID, &[words, "on rank 0"]);

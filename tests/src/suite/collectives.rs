@@ -173,7 +173,7 @@ fn large_calls_are_right(suite: &Suite) -> Outcome {
         let limits = world.players[0].device().executor().limits(world.size());
         let bytes = (4 * limits.parallelism as usize * limits.round_size.0).clamp(4 * MIB, 32 * MIB);
         let mut draw = world.draw(suite);
-        let mut cases = draw.several(&Form::ALL, suite.cases(14), bytes..=bytes * 5 / 4);
+        let mut cases = draw.several(&Form::ALL, suite.cases(Form::ALL.len()), bytes..=bytes * 5 / 4);
         for storage in [Storage::Ordinary, Storage::Registered] {
             cases.push(draw.any(Form::AllReduce, bytes..=bytes * 5 / 4).stored(storage));
         }

@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use weftline::cuda::OnStream;
-use weftline::{Builder, ErrorKind, Operator};
+use weftline::{AllToAllCounts, AllToAllLayout, Builder, ErrorKind, Operator};
 
 use super::assert_error;
 use super::cuda::need_cuda;
@@ -12,6 +12,7 @@ use crate::harness::{Outcome, Suite, tests};
 tests! {
     Processes: [
         typed_calls_work_on_every_sort_of_stream,
+        uneven_calls_work_alone_and_in_a_group,
         a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of,
         capture_needs_a_promise_and_a_foreign_slice_is_refused,
     ],
@@ -57,6 +58,93 @@ fn typed_calls_work_on_every_sort_of_stream(suite: &Suite) -> Outcome {
     })
 }
 
+fn uneven_calls_work_alone_and_in_a_group(suite: &Suite) -> Outcome {
+    const COUNTS: [usize; 2] = [1, 2];
+    need_cuda(suite)?;
+    suite.in_processes(2, || {
+        let context = CudaContext::new(0).unwrap();
+        let communicator = suite.setup(2).builder().device(0).connect_from_env().unwrap();
+        let (me, [home, stream]) =
+            (communicator.rank().index(), [(); 2].map(|()| context.new_stream().unwrap()));
+        let (calls, peer) = (OnStream::new(&communicator, &stream).unwrap(), 1 - me as u32);
+        let pairs = [&[1, 2], &[2, 1]][me];
+        let counts = AllToAllCounts { send: pairs, receive: pairs };
+        let layout = AllToAllLayout {
+            send_counts: &[1, 1],
+            send_offsets: &[2, 0],
+            receive_counts: &[1, 1],
+            receive_offsets: &[1, 2],
+        };
+        let expected: [[&[i32]; 9]; 2] = [
+            [
+                &[11],
+                &[10],
+                &[1, 10, 20],
+                &[1, 10, 20],
+                &[1, 10, 20],
+                &[0, 3, 30],
+                &[10, 20, 30],
+                &[11, 22, 33],
+                &[10, 20, 30],
+            ],
+            [
+                &[22, 33],
+                &[20, 30],
+                &[1, 10, 20],
+                &[0, 0, 0],
+                &[2, 3, 30],
+                &[0, 1, 10],
+                &[1, 2, 3],
+                &[11, 22, 33],
+                &[10, 20, 30],
+            ],
+        ];
+        for is_grouped in [false, true] {
+            let values = [[1, 2, 3], [10, 20, 30]][me];
+            let input = home.clone_htod(&values).unwrap();
+            let mut outputs = expected[me].map(|values| home.alloc_zeros::<i32>(values.len()).unwrap());
+            let [reduced, scattered, everywhere, gathered, packed, placed, received, sum, copy] =
+                &mut outputs;
+            home.memcpy_htod(&values, sum).unwrap();
+            home.memcpy_htod(&values, copy).unwrap();
+            let part = input.slice(..COUNTS[me]);
+            if is_grouped {
+                // Had the send been queued, the receive below would get it, and find the wrong count.
+                let refusal = calls.group(|group| {
+                    group.send(&part, peer).gather_uneven(&input, gathered, 0, &COUNTS);
+                });
+                assert_error(refusal, ErrorKind::InvalidArgument, &["gather", "the input has 3 elements"]);
+                calls.group(|_| ()).unwrap();
+                let outcome = calls.group(|group| {
+                    group.reduce_scatter_uneven(&input, reduced, Operator::Sum, &COUNTS);
+                    group.scatter_uneven(&input, scattered, 1, &COUNTS);
+                    group.all_gather_uneven(&part, everywhere, &COUNTS);
+                    group.gather_uneven(&part, gathered, 0, &COUNTS);
+                    group.all_to_all_uneven(&input, packed, counts).all_to_all_at(&input, placed, layout);
+                    group.receive(received, peer).send(&input, peer);
+                    group.all_reduce_in_place(sum, Operator::Sum).broadcast(copy, 1).barrier();
+                });
+                outcome.unwrap();
+            } else {
+                calls.reduce_scatter_uneven(&input, reduced, Operator::Sum, &COUNTS).unwrap();
+                calls.scatter_uneven(&input, scattered, 1, &COUNTS).unwrap();
+                calls.all_gather_uneven(&part, everywhere, &COUNTS).unwrap();
+                calls.gather_uneven(&part, gathered, 0, &COUNTS).unwrap();
+                calls.all_to_all_uneven(&input, packed, counts).unwrap();
+                calls.all_to_all_at(&input, placed, layout).unwrap();
+                calls.exchange(&input, peer, received, peer).unwrap();
+                calls.all_reduce_in_place(sum, Operator::Sum).unwrap();
+                calls.broadcast(copy, 1).unwrap();
+            }
+            drop(input);
+            let found = outputs.each_ref().map(|slice| home.clone_dtoh(slice).unwrap());
+            home.synchronize().unwrap();
+            calls.completion().unwrap().wait().unwrap();
+            assert_eq!(found, expected[me], "grouped: {is_grouped}");
+        }
+    })
+}
+
 /// cudarc frees a slice on the stream that allocated it. So while rank 0's call waits for rank 1, that stream
 /// must be busy too.
 fn a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of(suite: &Suite) -> Outcome {
@@ -68,11 +156,19 @@ fn a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of(suite: &Suite) -
         let communicator = suite.setup(2).builder().device(0).connect_from_env().unwrap();
         let side = Builder::new().backend("host").connect_from_env().unwrap();
         let new = |context: &std::sync::Arc<CudaContext>| context.new_stream().unwrap();
-        for (case, home, stream) in [
-            ("of another value for the context", new(&twin), CudaContext::new(0).unwrap().default_stream()),
-            ("with no events", new(&untracked), new(&untracked)),
-            ("whose event a later reader can replace", new(&context), new(&context)),
-        ] {
+        let homes = || {
+            [
+                (
+                    "of another value for the context",
+                    new(&twin),
+                    CudaContext::new(0).unwrap().default_stream(),
+                ),
+                ("with no events", new(&untracked), new(&untracked)),
+                ("whose event a later reader can replace", new(&context), new(&context)),
+            ]
+        };
+        let cases = [false, true].into_iter().flat_map(|is_grouped| homes().map(|case| (case, is_grouped)));
+        for ((case, home, stream), is_grouped) in cases {
             let (input, mut sum) =
                 (home.clone_htod(&values(1)).unwrap(), stream.alloc_zeros(2 * COUNT).unwrap());
             home.synchronize().unwrap();
@@ -81,7 +177,11 @@ fn a_slice_is_not_freed_under_a_call_that_cudarc_loses_track_of(suite: &Suite) -
             if !is_first {
                 side.barrier().unwrap();
             }
-            calls.all_reduce(&input, &mut sum, Operator::Sum).unwrap();
+            let outcome = match is_grouped {
+                true => calls.group(|group| _ = group.all_reduce(&input, &mut sum, Operator::Sum)),
+                false => calls.all_reduce(&input, &mut sum, Operator::Sum),
+            };
+            outcome.unwrap();
             if is_first {
                 // SAFETY: the stream is live.
                 let state = unsafe { sys::cuStreamQuery(home.cu_stream()) };
@@ -107,7 +207,12 @@ fn capture_needs_a_promise_and_a_foreign_slice_is_refused(suite: &Suite) -> Outc
         let (input, mut sum) =
             (stream.clone_htod(&values(1)).unwrap(), stream.alloc_zeros(2 * COUNT).unwrap());
 
-        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+        // A group notices even a capture that begins after its calls were added.
+        let refusal = calls.group(|group| {
+            group.all_reduce(&input, &mut sum, Operator::Sum);
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+        });
+        assert_error(refusal, ErrorKind::InvalidArgument, &["allowing_capture"]);
         let refusal = calls.all_reduce(&input, &mut sum, Operator::Sum);
         assert_error(refusal, ErrorKind::InvalidArgument, &["allowing_capture"]);
         // SAFETY: the slices outlive the graph's one launch, during which nothing else uses them.

@@ -117,6 +117,16 @@ fn uneven_counts_that_differ_are_found(suite: &Suite) -> Outcome {
     assert_mismatch(suite, &["all_gather", "counts per rank", "rank 2"], |draw| {
         [[5, 9, 7], [7, 9, 5]].map(|counts| with(draw, Form::AllGatherUneven, [counts; 3]))
     })?;
+    for form in [Form::GatherUneven, Form::ScatterUneven] {
+        // The lists agree on rank 2's own count and on the greatest.
+        assert_mismatch(suite, &[form.collective().name(), "counts per rank", "rank 2"], |draw| {
+            [[5, 9, 7], [9, 5, 7]].map(|counts| Case { root: 0, ..with(draw, form, [counts; 3]) })
+        })?;
+        // Rank 2 believes that it has no part, so it moves no data that could carry its signature.
+        assert_mismatch(suite, &[form.collective().name(), "counts per rank", "rank 2"], |draw| {
+            [[5, 9, 7], [5, 9, 0]].map(|counts| Case { root: 0, ..with(draw, form, [counts; 3]) })
+        })?;
+    }
     assert_mismatch(suite, &["alltoall", "count 33,", "count 44,", "rank 2"], |draw| {
         [33, 44].map(|count| with(draw, Form::AllToAllUneven, [[1, 2, count], [4, 5, 6], [7, 8, 9]]))
     })

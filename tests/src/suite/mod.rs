@@ -27,6 +27,7 @@ mod resources;
 mod serving;
 mod surroundings;
 mod typed;
+mod uneven;
 mod windows;
 
 #[cfg(feature = "built-in")]
@@ -41,6 +42,7 @@ pub fn all() -> Vec<Test> {
         collectives::tests,
         numerics::tests,
         typed::tests,
+        uneven::tests,
         groups::tests,
         windows::tests,
         graphs::tests,

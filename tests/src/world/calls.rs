@@ -1,6 +1,6 @@
 //! A case as the operations of one rank.
 
-use weftline::{Address, Buffers, Bytes, Operation, Operator, Reduction};
+use weftline::{Address, AllToAllCounts, AllToAllLayout, Buffers, Bytes, Operation, Operator, Reduction};
 
 use crate::model::{Case, Form, Layout};
 
@@ -37,13 +37,22 @@ pub unsafe fn operations<'a>(
         Form::AllGather => Operation::all_gather(buffers),
         Form::AllGatherUneven => Operation::all_gather_uneven(buffers, &output.counts),
         Form::Gather => Operation::gather(buffers, root),
+        Form::GatherUneven => Operation::gather_uneven(buffers, root, &output.counts),
         Form::Scatter => Operation::scatter(buffers, root),
+        Form::ScatterUneven => Operation::scatter_uneven(buffers, root, &input.counts),
         Form::AllToAll => Operation::all_to_all(buffers),
-        Form::AllToAllUneven => Operation::all_to_all_uneven(buffers, &input.counts, &output.counts),
+        Form::AllToAllUneven => Operation::all_to_all_uneven(
+            buffers,
+            AllToAllCounts { send: &input.counts, receive: &output.counts },
+        ),
         Form::AllToAllAt => Operation::all_to_all_at(
             buffers,
-            (&input.offsets, &input.counts),
-            (&output.offsets, &output.counts),
+            AllToAllLayout {
+                send_counts: &input.counts,
+                send_offsets: &input.offsets,
+                receive_counts: &output.counts,
+                receive_offsets: &output.offsets,
+            },
         ),
         Form::Barrier => Operation::barrier(),
         Form::Messages => {

@@ -22,7 +22,7 @@ use super::{OnStream, driver_error, is_capturing};
 const LEGACY: usize = 0;
 const PER_THREAD: usize = 2;
 
-/// A buffer that is lent to one call. The loan is dropped once the call has been queued.
+/// A buffer that is lent to one call, alone or in a group. The loan is dropped once the call has been queued.
 pub(super) struct Loan<'a> {
     /// The first address, and the number of elements.
     pub place: (Address, usize),

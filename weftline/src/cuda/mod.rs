@@ -14,15 +14,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod group;
 mod loan;
 
 pub use cudarc;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError};
-use weftline_collectives::{Buffers, Communicator, Completion, Group, Operation, Reduction};
+use weftline_collectives::{
+    AllToAllCounts, AllToAllLayout, Buffers, Communicator, Completion, Operation, Reduction,
+};
 use weftline_hal_core::{Address, Backend, Element, Error, ErrorKind, Rank, Result, Stream};
 use weftline_hal_cuda::CudaBackend;
 
+pub use self::group::StreamGroup;
 use self::loan::Loan;
 
 mod sealed {
@@ -126,9 +130,12 @@ impl<'a> OnStream<'a> {
         all_gather();
         all_gather_uneven(counts: &[usize]);
         all_to_all();
-        all_to_all_uneven(send: &[usize], receive: &[usize]);
+        all_to_all_uneven(counts: AllToAllCounts<'_>);
+        all_to_all_at(layout: AllToAllLayout<'_>);
         gather(root: impl Into<Rank>);
+        gather_uneven(root: impl Into<Rank>, counts: &[usize]);
         scatter(root: impl Into<Rank>);
+        scatter_uneven(root: impl Into<Rank>, counts: &[usize]);
     }
 
     /// Queues [`Operation::all_reduce`] in place.
@@ -176,7 +183,7 @@ impl<'a> OnStream<'a> {
         self.queue::<T>(NOTHING, data.place, |buffers| Operation::receive(buffers, peer))
     }
 
-    /// Queues a send and a receive as a [`Group`], so that ranks in a ring cannot deadlock.
+    /// Queues a send and a receive as a [group](Self::group), so that ranks in a ring cannot deadlock.
     pub fn exchange<T: Element>(
         &self,
         outgoing: &(impl DevicePtr<T> + Tracked),
@@ -184,13 +191,9 @@ impl<'a> OnStream<'a> {
         incoming: &mut (impl DevicePtrMut<T> + Tracked),
         from: impl Into<Rank>,
     ) -> Result<()> {
-        let (outgoing, incoming, mut group) = (self.lend(outgoing)?, self.lend_mut(incoming)?, Group::new());
-        // SAFETY: as in `queue`.
-        unsafe {
-            let buffers = || Buffers::raw(T::TYPE, outgoing.place, incoming.place);
-            group.add_on(self.communicator, Operation::send(buffers(), to), self.handle());
-            group.add_on(self.communicator, Operation::receive(buffers(), from), self.handle()).enqueue()
-        }
+        self.group(|group| {
+            group.send(outgoing, to.into()).receive(incoming, from.into());
+        })
     }
 
     /// The end of all that is now queued on the stream.

@@ -14,9 +14,9 @@ fn mix(seed: u64, a: u32, b: u32) -> u64 {
 /// The staged and the direct form of a call, in place on the ranks that `seed` picks. The list is empty if the
 /// forced algorithm does not serve the call.
 fn cases(world: &mut World, mut shape: CallShape, seed: u64) -> Vec<Case> {
-    use Collective::{AllGather, AllToAll, ReduceScatter};
+    use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
     let (collective, most, size) = (shape.collective, shape.count.0, world.planners.len() as u32);
-    shape.uneven &= matches!(collective, AllGather | ReduceScatter | AllToAll);
+    shape.uneven &= matches!(collective, AllGather | Gather | ReduceScatter | Scatter | AllToAll);
     if collective.reduces() && seed % 5 < 2 {
         (shape.data_type, shape.operator) = (DataType::F16, Operator::Average);
     }
@@ -26,8 +26,8 @@ fn cases(world: &mut World, mut shape: CallShape, seed: u64) -> Vec<Case> {
         |a, b| [0, most, most / 7, mix(seed, b, a) as usize % (most + 1)][mix(seed, a, b) as usize % 4];
     let counts = |from: Rank, to: Rank| match collective {
         _ if !uneven => most,
-        AllGather => length(from.0, 0),
-        ReduceScatter => length(to.0, 0),
+        AllGather | Gather => length(from.0, 0),
+        ReduceScatter | Scatter => length(to.0, 0),
         _ if any_in_place => length(from.0.min(to.0), from.0.max(to.0)),
         _ => length(from.0, to.0),
     };
