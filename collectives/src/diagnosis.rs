@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use weftline_hal_core::exec::operands::BadData;
 use weftline_hal_core::{Collective, Error, ErrorKind, Rank, Signature};
 
 use crate::bootstrap::{Bootstrap, Fate};
@@ -18,6 +19,37 @@ pub(crate) fn overlap(ours: &str) -> Error {
         .with_hint("with graph mixing off, order each replay after the communicator's other work")
 }
 
+/// For what a step has read from device memory, in a job of so many `ranks`.
+pub(crate) fn bad_data(ours: &str, [what, first, second]: [u64; 3], ranks: usize) -> Error {
+    let (signed, ranks) = (second.cast_signed(), ranks as u64);
+    let message = match BadData::from_repr(what as usize) {
+        Some(BadData::NoSuchExpert) => format!("token {first} chooses expert {signed}, which does not exist"),
+        Some(BadData::TooManyRows) => {
+            format!(
+                "this rank's experts have at least {first} rows, but the buffer or max_rows allows {second}"
+            )
+        }
+        Some(BadData::ExpertOverflows) => {
+            format!("expert {first} has {second} rows, which is above rows_per_expert")
+        }
+        Some(BadData::OtherTokens) => format!("the output has {first} tokens, but the dispatch had {second}"),
+        Some(BadData::NegativeCount) if first < ranks => {
+            format!("the count for rank {first} is negative: {signed}")
+        }
+        Some(BadData::NegativeCount) => {
+            format!("the count from rank {} is negative: {signed}", first - ranks)
+        }
+        Some(BadData::InputTooShort) => {
+            format!("the counts add up to {first} elements, but the input has {second}")
+        }
+        Some(BadData::OutputTooShort) => {
+            format!("the counts add up to {first} elements, but the output has {second}")
+        }
+        _ => "a count in device memory is out of range".into(),
+    };
+    Error::invalid(message).during(ours)
+}
+
 pub(crate) fn withdrawn(bootstrap: &Bootstrap, peer: Option<Rank>, ours: &str) -> Error {
     let who = peer.map_or_else(|| "a rank of the multicast object".into(), |peer| bootstrap.describe(peer));
     let error = Error::new(ErrorKind::PeerLost, format!("{ours} needs {who}, which has given up the call"));
@@ -29,7 +61,7 @@ pub(crate) fn mismatch(bootstrap: &Bootstrap, peer: Rank, ours: &str, theirs: &s
     let error = if ours == theirs {
         let message = format!("{me} and {name} both called {ours}, but the calls do not match");
         Error::new(ErrorKind::Mismatch, message)
-            .with_hint("check that they give the same counts per rank, and group the same collectives")
+            .with_hint("check that they give the same counts per rank and other arguments, and group the same collectives")
     } else {
         Error::new(ErrorKind::Mismatch, format!("{me} called {ours}, but {name} called {theirs}"))
             .with_hint("ranks must make the same calls in the same order")

@@ -50,6 +50,7 @@ pub(crate) struct Geometry {
     pub queue_size: Bytes,
     /// The size of the largest link domain.
     local_ranks: usize,
+    ranks: usize,
 }
 
 impl Geometry {
@@ -99,8 +100,17 @@ impl Geometry {
             (count, divide(shared / 4 / (peers * count) as usize, 1, limits), Bytes(0))
         };
         let collective = Layout::default();
-        let mut geometry =
-            Self { workers, channels, collective, pair_channels, pair, pool, queue_size, local_ranks };
+        let mut geometry = Self {
+            workers,
+            channels,
+            collective,
+            pair_channels,
+            pair,
+            pool,
+            queue_size,
+            local_ranks,
+            ranks: topology.size(),
+        };
         let for_sends = geometry.arena_size().0 - geometry.pair_at(0).0;
         geometry.collective =
             divide(shared.saturating_sub(for_sends) / channels as usize, local_ranks, limits);
@@ -114,7 +124,18 @@ impl Geometry {
 
     /// The size of each local rank's arena.
     pub fn arena_size(&self) -> Bytes {
+        Bytes(self.table_at().0 + (32 * self.ranks).next_multiple_of(128))
+    }
+
+    /// Where an arena has the table of parts for an all-to-all whose counts are in device memory.
+    pub fn table_at(&self) -> Bytes {
         Bytes(self.pool_at().0 + self.workers as usize * self.pool.0)
+    }
+
+    /// Where a collective's scratch has the 8 bytes of factors for each row of this size that fits before them.
+    pub fn factors_at(&self, row: Bytes) -> Bytes {
+        let scratch = self.collective.scratch.0;
+        Bytes(scratch - 8 * scratch.div_ceil(row.0 + 8))
     }
 
     /// Where the pool starts in an arena.

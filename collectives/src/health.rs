@@ -294,6 +294,9 @@ impl Health {
         match (cause, self.awaited(peer, ours)) {
             (Cause::Mismatch, Some(peer)) => self.mismatch(peer, ours, theirs),
             (Cause::PeerGone, Some(peer)) => self.lost(peer, ours),
+            (Cause::BadData, _) => {
+                diagnosis::bad_data(&self.name(ours, None), theirs, self.bootstrap.peers().len())
+            }
             (Cause::Overlap, _) => diagnosis::overlap(&self.name(ours, None)),
             (Cause::Withdrawn, peer) => diagnosis::withdrawn(&self.bootstrap, peer, &self.name(ours, peer)),
             (_, peer) => {

@@ -28,7 +28,7 @@
 //! | `job_status` | What every rank of a live job is doing |
 //! | `health` | The first failure, the status block, and which peers are gone |
 //! | `proxy` | The network proxy |
-//! | `memory` | Buffers, registrations and windows |
+//! | `memory` | Buffers, registrations, windows and the workspaces of experts |
 //! | `survivors` | Agreeing on the ranks that are left |
 //! | `dispatcher` | Passing each message of a peer to the state that it concerns |
 //! | `setup` | The stages from joining to an attached executor |
@@ -70,12 +70,15 @@ mod waits;
 #[cfg(fuzzing)]
 pub use bootstrap::parsers::check_parsers;
 pub use bootstrap::{MAX_RANKS, STATUS_SOCKET_PREFIX, UniqueId};
-pub use call::{AllToAllCounts, AllToAllLayout, Buffers, Operation, Reduction};
+pub use call::{
+    AllToAllCounts, AllToAllLayout, Buffers, DeviceCounts, ExpertIndex, ExpertRows, Operation, Reduction,
+    RmsNorm, Scale,
+};
 pub use communicator::{Communicator, Group};
 pub use completion::Completion;
 pub use config::{Config, Features, Membership};
 pub use job_status::{JobStatus, RankState, RankStatus};
-pub use memory::{Buffer, Region, Registration, Window};
+pub use memory::{Buffer, ExpertShape, Experts, RawRegion, Region, Registration, Window};
 pub use planner::Algorithms;
 pub use recorder::{RecordedCall, Report};
 pub use topology_facts::{Model, tuning};

@@ -147,7 +147,8 @@ impl fmt::Display for Signature {
         if matches!(self.collective, Collective::Barrier | Collective::Signal) {
             return Ok(());
         }
-        if matches!(self.collective, Collective::AllToAllCounted | Collective::Dispatch | Collective::Combine) {
+        if matches!(self.collective, Collective::AllToAllCounted | Collective::Dispatch | Collective::Combine)
+        {
             return write!(f, "(rows of {}, {})", self.count.0, self.data_type);
         }
         write!(f, "(count {}, {}", self.count.0, self.data_type)?;

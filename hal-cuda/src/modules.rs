@@ -111,7 +111,8 @@ impl Modules {
     }
 
     fn interpreters(&self, module: Object) -> Result<Interpreters> {
-        let [plain, with_rows] = [kernels::INTERPRETER, kernels::ROWS].map(|name| self.function(module, name));
+        let [plain, with_rows] =
+            [kernels::INTERPRETER, kernels::ROWS].map(|name| self.function(module, name));
         Ok(Interpreters { plain: plain?, with_rows: with_rows? })
     }
 

@@ -66,9 +66,10 @@ mod tests {
 
     #[test]
     fn the_ptx_is_for_r535_and_its_architecture() {
-        for (module, oldest, entries) in
-            [(&PLAIN, 80, &[INTERPRETER, ROWS, LL, ONE_SHOT, ONE_SHOT_NORM][..]), (&MULTICAST, 90, &[INTERPRETER, ROWS])]
-        {
+        for (module, oldest, entries) in [
+            (&PLAIN, 80, &[INTERPRETER, ROWS, LL, ONE_SHOT, ONE_SHOT_NORM][..]),
+            (&MULTICAST, 90, &[INTERPRETER, ROWS]),
+        ] {
             let ptx = module.ptx(oldest);
             let has_line = |wanted: &str| ptx.lines().any(|line| line.trim() == wanted);
             assert!(has_line(".version 8.2") && has_line(&format!(".target sm_{oldest}")));

@@ -11,11 +11,11 @@ use super::builder::Steps;
 use super::{Arrange, Arrangement, Request};
 
 /// The flag of a rank that has finished with its peers' buffers.
-const DONE: u8 = 0;
+pub(super) const DONE: u8 = 0;
 /// The flag of a rank whose own part of the output is ready to be read, chunk by chunk.
 const READY: u8 = 1;
 /// The flag of a rank that was still in the call when it saw every peer's [`DONE`].
-const CONFIRMED: u8 = 2;
+pub(super) const CONFIRMED: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Form {

@@ -4,10 +4,12 @@
 pub(crate) mod builder;
 pub(crate) mod direct;
 mod hierarchical;
+pub(crate) mod norm;
 mod nvls;
 mod one_shot;
 pub(crate) mod pair;
 mod ring;
+pub(crate) mod routing;
 mod tree;
 mod two_shot;
 
@@ -17,6 +19,7 @@ use weftline_hal_core::{Algorithm, Collective, Rank};
 
 use self::builder::{Builder, Protocol};
 use self::hierarchical::Hierarchical;
+use self::norm::Epilogue;
 use self::nvls::Nvls;
 use self::one_shot::OneShot;
 use self::ring::Ring;
@@ -41,6 +44,8 @@ pub(crate) struct Request {
     /// How many calls the plan runs at once, with one handshake and one set of flags. Several have
     /// [parts of their own](FusedParts).
     pub calls: u32,
+    /// Whether an all-reduce ends in [RMSNorm](norm).
+    pub normalizes: bool,
 }
 
 impl Request {
@@ -143,6 +148,16 @@ impl Outline {
     pub fn inbox_depth(&self, protocol: Protocol) -> u32 {
         if self.shallow { 1 } else { protocol.depth() << u8::from(self.duplex) }
     }
+
+    /// The number of slots behind all inboxes, which is at least 1.
+    pub fn inbox_slots(&self, protocol: Protocol) -> u32 {
+        self.inboxes.max(1) * self.inbox_depth(protocol)
+    }
+
+    /// The same for the network pipes.
+    pub fn network_slots(&self, protocol: Protocol) -> u32 {
+        self.network_pipes.max(1) * protocol.depth()
+    }
 }
 
 /// What the model needs to predict a time. Amounts are multiples of one part.
@@ -224,13 +239,18 @@ impl Arrangement {
         outline: &Outline,
         protocol: Protocol,
     ) -> Plan {
+        let local_rank = facts.topology.local_rank(me);
+        let epilogue = request.normalizes.then(|| Epilogue::new(*self, facts, local_rank, outline, protocol));
         let lanes = (0..outline.lanes).map(|index| {
             let mut lane = Builder::new(facts, me, *request, outline, protocol, index);
             for call in 0..request.calls {
                 lane.call = call;
                 self.write(&mut lane);
             }
-            lane.finish()
+            match (&epilogue, lane.finish()) {
+                (Some(epilogue), lane) => epilogue.add_to(&lane),
+                (None, lane) => lane,
+            }
         });
         Plan::new(lanes.collect())
     }

@@ -34,6 +34,7 @@ pub(crate) fn plan(
         ll,
         keeps_means: false,
         calls: 1,
+        normalizes: false,
     };
     let mut lane = Builder::new(facts, me, request, &Outline::hop(Load::default()), protocol, 0);
     match direction {

@@ -57,7 +57,17 @@ impl Caller<'_> {
 
     #[inline]
     pub(super) fn check_side(&self, name: &str, side: Side, buffers: &Buffers<'_>) -> Result<()> {
-        let data_type = buffers.data_type;
+        self.check_buffer(name, side, buffers.data_type, buffers.is_on_device)
+    }
+
+    #[inline]
+    pub(super) fn check_buffer(
+        &self,
+        name: &str,
+        side: Side,
+        data_type: DataType,
+        is_on_device: bool,
+    ) -> Result<()> {
         if side.count.0 == 0 {
             return Ok(());
         }
@@ -70,7 +80,7 @@ impl Caller<'_> {
                 side.address
             )));
         }
-        if buffers.is_on_device && self.device_memory.is_none() {
+        if is_on_device && self.device_memory.is_none() {
             return Err(Error::invalid(
                 "a buffer is on an accelerator, but this rank runs on the host backend",
             ));

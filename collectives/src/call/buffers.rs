@@ -14,7 +14,7 @@ pub(super) struct Side {
 }
 
 impl Side {
-    fn new((address, len): (Address, usize)) -> Self {
+    pub fn new((address, len): (Address, usize)) -> Self {
         Self { address, count: Count(len) }
     }
 
@@ -46,6 +46,11 @@ impl<'a> Buffers<'a> {
             None => (input, true),
         };
         Self { data_type, input, output, is_one_buffer, is_on_device, borrow: PhantomData }
+    }
+
+    /// A second borrow of the same memory, for a caller that uses one at a time.
+    pub(super) fn again(&self) -> Self {
+        Self { ..*self }
     }
 
     /// Separate buffers.

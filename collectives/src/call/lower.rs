@@ -17,6 +17,7 @@ use super::division::Division;
 use super::fuse::{self, Checked};
 use super::offer::{offer_buffers, offer_symmetric_buffers};
 use super::operation::{Deadline, Kind, Operation, Reduction};
+use super::routed::Launches;
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
 use crate::geometry::Geometry;
@@ -29,6 +30,8 @@ use crate::topology_facts::tuning::Candidate;
 pub(crate) struct LaunchBuilder {
     pub(super) planner: Planner,
     pub work_list: WorkList,
+    /// The launches of an operation that takes several. The work list is empty until the first of them.
+    pub launches: Launches,
     /// The one-step plans of waits, by the local rank awaited, and under `None` that of signals.
     pub(super) counter_plans: HashMap<Option<Option<LocalRank>>, Arc<Plan>>,
     /// This rank's sends to itself, and its receives from itself.
@@ -66,7 +69,7 @@ impl RepeatKey {
 
 /// Where a collective stands among those that are issued together.
 #[derive(Default)]
-struct GroupPosition {
+pub(super) struct GroupPosition {
     index: u64,
     of: u64,
     /// The sum of the weights of all the group's collectives.
@@ -106,6 +109,7 @@ impl LaunchBuilder {
         Self {
             planner,
             work_list: WorkList::default(),
+            launches: Launches::default(),
             counter_plans: HashMap::new(),
             loops: Default::default(),
             waiting: Vec::new(),
@@ -167,6 +171,7 @@ impl LaunchBuilder {
     pub fn release_work(&mut self) {
         if self.repeat_key.is_none() {
             self.work_list.clear();
+            self.launches.clear();
         }
     }
 
@@ -191,11 +196,13 @@ impl LaunchBuilder {
     ) -> Result<()> {
         (self.repeat_key, self.predicted_us) = (None, 0.0);
         self.work_list.clear();
+        self.launches.clear();
         self.loops.iter_mut().for_each(Vec::clear);
         self.waiting.clear();
         let mut position = GroupPosition::default();
-        for operation in
-            operations.clone().filter(|operation| matches!(operation.kind, Kind::Collective { .. }))
+        for operation in operations
+            .clone()
+            .filter(|operation| matches!(operation.kind, Kind::Collective { .. } | Kind::Norm(_)))
         {
             position.of += 1;
             position.weight += weight(operation, caller);
@@ -217,6 +224,14 @@ impl LaunchBuilder {
                 Kind::OneSided { window, peer, action } => {
                     (self.one_sided(caller, window, peer, action, deadline, buffers), action.into())
                 }
+                Kind::Norm(ref norm) => (
+                    self.norm(caller, (norm, deadline), buffers, weight(operation, caller), &mut position),
+                    Collective::AllReduceRmsNorm.name(),
+                ),
+                Kind::Routed(ref routed) => (
+                    self.routed(caller, routed, deadline, buffers).inspect_err(|_| self.launches.clear()),
+                    routed.name(),
+                ),
             };
             outcome.map_err(|error| error.during(name))?;
         }
@@ -252,16 +267,8 @@ impl LaunchBuilder {
         let mut spans = if uneven { self.work_list.spare_spans() } else { Vec::new() };
         let sides = caller.sides(collective, root, division, buffers, &mut spans)?;
         let scalar = caller.scalar(reduction, data_type)?;
-        let shape = CallShape {
-            collective,
-            data_type,
-            operator,
-            root,
-            count: sides.count,
-            uneven,
-            calls: 1,
-            width: 1,
-        };
+        let shape =
+            CallShape { operator, root, uneven, ..CallShape::new(collective, data_type, sides.count) };
         let (call, channels) = (Checked { shape, sides, weight, deadline }, caller.geometry.channels);
 
         // Calls that have a channel each run side by side, handshakes and all.
@@ -329,7 +336,7 @@ impl LaunchBuilder {
     }
 
     #[inline]
-    fn fuse_waiting(&mut self, caller: &Caller<'_>, position: &mut GroupPosition) -> Result<()> {
+    pub(super) fn fuse_waiting(&mut self, caller: &Caller<'_>, position: &mut GroupPosition) -> Result<()> {
         if self.waiting.is_empty() {
             return Ok(());
         }
@@ -388,7 +395,7 @@ pub(super) fn copy_work(
 impl GroupPosition {
     /// The group's next work, still without buffers. Ranks compare the `counts` too.
     #[inline]
-    fn next_work(
+    pub(super) fn next_work(
         &mut self,
         caller: &Caller<'_>,
         shape: &CallShape,
@@ -410,7 +417,7 @@ impl GroupPosition {
 
     /// The share of the channels for a collective of this weight.
     #[inline]
-    fn width(&self, weight: u128, channels: u32) -> u32 {
+    pub(super) fn width(&self, weight: u128, channels: u32) -> u32 {
         if self.of == 1 { channels } else { (weight * u128::from(channels) / self.weight).max(1) as u32 }
     }
 }

@@ -6,10 +6,13 @@ mod crew;
 mod division;
 mod fuse;
 mod lower;
+mod norm;
 mod offer;
 mod one_sided;
+mod operand;
 mod operation;
 mod pairs;
+mod routed;
 mod summary;
 mod work_list;
 
@@ -20,7 +23,10 @@ use weftline_hal_core::{Address, Rank};
 pub use self::buffers::Buffers;
 pub use self::division::{AllToAllCounts, AllToAllLayout};
 pub(crate) use self::lower::LaunchBuilder;
+pub use self::norm::{RmsNorm, Scale};
 pub use self::operation::{Operation, Reduction};
+pub(crate) use self::routed::TableReader;
+pub use self::routed::{DeviceCounts, ExpertIndex, ExpertRows};
 use crate::geometry::Geometry;
 use crate::memory::MemoryManager;
 
@@ -34,5 +40,6 @@ pub(crate) struct Caller<'a> {
     pub may_be_in_graph: &'a dyn Fn(Address) -> bool,
     pub topology: &'a Topology,
     pub geometry: &'a Geometry,
+    pub arena: Address,
     pub memory: &'a MemoryManager,
 }

@@ -9,6 +9,8 @@ use weftline_hal_core::{Address, Collective, DataType, Element, Operator, Rank};
 
 use super::Buffers;
 use super::division::{AllToAllCounts, AllToAllLayout, Division};
+use super::norm::NormArguments;
+use super::routed::Routed;
 use crate::bootstrap::FOR_EVER;
 use crate::memory::{Region, Window, WindowState};
 
@@ -53,6 +55,8 @@ pub(super) enum Kind<'a> {
     Collective { collective: Collective, reduction: Reduction, root: Rank, division: Division<'a> },
     Pair { peer: Rank, direction: Direction },
     OneSided { window: &'a Arc<WindowState>, peer: Rank, action: OneSided },
+    Norm(NormArguments),
+    Routed(Routed<'a>),
 }
 
 #[derive(Clone, Copy, strum::IntoStaticStr)]
@@ -94,7 +98,7 @@ pub struct Operation<'a> {
 }
 
 impl<'a> Operation<'a> {
-    fn new(kind: Kind<'a>, buffers: Buffers<'a>) -> Self {
+    pub(super) fn new(kind: Kind<'a>, buffers: Buffers<'a>) -> Self {
         Self { kind, buffers, deadline: Deadline::Usual }
     }
 
@@ -124,6 +128,17 @@ impl<'a> Operation<'a> {
 
     pub(crate) fn is_one_sided(&self) -> bool {
         matches!(self.kind, Kind::OneSided { .. })
+    }
+
+    /// Whether the operation takes several launches, because its counts are in device memory.
+    #[inline]
+    pub(crate) fn is_routed(&self) -> bool {
+        matches!(self.kind, Kind::Routed(_))
+    }
+
+    /// The same operation, for a caller that runs one of the two at a time.
+    pub(crate) fn again(&self) -> Self {
+        Self { buffers: self.buffers.again(), ..*self }
     }
 
     /// Every rank's output becomes the reduction of all inputs.

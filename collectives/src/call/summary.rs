@@ -19,6 +19,11 @@ impl Operation<'_> {
                 operator: collective.reduces().then_some(reduction.operator),
                 other: collective.is_rooted().then_some(("root", root)),
             },
+            Kind::Norm(_) => {
+                Summary { name: Collective::AllReduceRmsNorm.name(), data, operator: None, other: None }
+            }
+            // Only the device knows how much these move.
+            Kind::Routed(routed) => Summary { name: routed.name(), data: None, operator: None, other: None },
             Kind::Pair { peer, direction: Direction::Send, .. } => with("send", data, "to", peer),
             Kind::Pair { peer, .. } => with("receive", data, "from", peer),
             Kind::OneSided { peer, action: OneSided::Put { .. }, .. } => with("put", data, "to", peer),

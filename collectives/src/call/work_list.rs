@@ -36,6 +36,9 @@ pub(crate) struct WorkList {
     crew_of: Vec<usize>,
     spare_pairs: Vec<Vec<[u64; 2]>>,
     spare_spans: Vec<Vec<Span>>,
+    spare_words: Vec<Vec<u64>>,
+    /// How many workers can share each piece of a launch's only work, as a power of two, or 0.
+    pub(super) spread: u32,
 }
 
 impl WorkList {
@@ -60,7 +63,11 @@ impl WorkList {
     #[inline]
     pub(super) fn clear(&mut self) {
         self.tracks.clear();
+        self.spread = 0;
         for Work { call, .. } in &mut self.entries {
+            if !call.operands.is_empty() {
+                self.spare_words.push(std::mem::take(&mut call.operands));
+            }
             if let PeerArguments::Buffers(pairs) | PeerArguments::Counts(pairs) = &mut call.peers {
                 pairs.clear();
                 self.spare_pairs.push(std::mem::take(pairs));
@@ -81,6 +88,10 @@ impl WorkList {
         self.spare_spans.pop().unwrap_or_default()
     }
 
+    pub(super) fn spare_words(&mut self) -> Vec<u64> {
+        self.spare_words.pop().unwrap_or_default()
+    }
+
     /// Like [`Self::place`], on a stream that may have `room` for fewer workers. Those that ran first would otherwise
     /// wait for peers' workers, which in turn wait for ours that cannot start. A short call does not ask.
     #[inline]
@@ -98,6 +109,9 @@ impl WorkList {
         let budget = budget.max(1);
         if let [work] = &mut self.entries[..] {
             work.workers.count = channels_used(work).min(budget);
+            if self.spread > 1 {
+                work.workers.count *= self.spread.min(1 << (budget / work.workers.count).ilog2());
+            }
             return work.workers.count;
         }
         self.form_crews(budget);

@@ -1,13 +1,14 @@
 //! Issuing operations as a group.
 
 use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use weftline_hal_core::exec::Batch;
 use weftline_hal_core::{Error, Result, Stream};
 
 use super::Communicator;
-use crate::call::{LaunchBuilder, Operation};
+use crate::call::{LaunchBuilder, Operation, TableReader};
 
 /// Operations that are issued as a unit, on one communicator or several.
 ///
@@ -16,6 +17,9 @@ use crate::call::{LaunchBuilder, Operation};
 ///
 /// The operations must not depend on each other's buffers. Every rank of a communicator must group
 /// the same collectives, in the same order; sends and receives may be grouped freely.
+///
+/// A dispatch, a combine and an all-to-all with counts on the device each take several launches. A group that has one may
+/// hold nothing else, except one such operation for each of some other ranks of the job.
 #[derive(Default)]
 #[must_use = "a group does nothing until it is run"]
 pub struct Group<'a> {
@@ -118,6 +122,21 @@ impl<'a> Group<'a> {
     }
 }
 
+/// Issues an operation that takes several launches.
+///
+/// # Safety
+/// The stream must be live, and the buffers valid until the work has ended.
+#[cold]
+pub(super) unsafe fn issue_alone(
+    communicator: &Communicator,
+    operation: &Operation<'_>,
+    stream: Stream,
+) -> Result<()> {
+    let entry = Entry { communicator, operation: operation.again(), stream: Some(stream) };
+    // SAFETY: the caller's promise.
+    unsafe { issue(&[entry], &mut Vec::new()) }
+}
+
 /// Launches nothing unless every operation is valid. Notes in `launched` what must be waited for.
 ///
 /// # Safety
@@ -129,22 +148,79 @@ unsafe fn issue<'a>(entries: &[Entry<'a>], launched: &mut Vec<(&'a Communicator,
         let own = entries.iter().filter(|entry| std::ptr::eq(entry.communicator, *communicator));
         communicator.health.recorder.begin(own.map(|entry| entry.operation.summary()));
     }
+    shares.iter().for_each(|share| share.communicator.last_workers.store(0, Ordering::Relaxed));
+    // SAFETY: the caller's promise.
+    let outcome = unsafe {
+        if entries.iter().any(|entry| entry.operation.is_routed()) {
+            launch_in_turn(&mut shares, launched)
+        } else {
+            launch_all(&mut shares, launched)
+        }
+    };
+    let ends = shares.into_iter().map(|mut share| {
+        share.builder.release_work();
+        share.status.inspect(|()| share.communicator.health.recorder.end())
+    });
+    ends.fold(Ok(()), Result::and).and(outcome)
+}
+
+/// Makes the first launch of every share's operation, then the second, and so on.
+///
+/// # Safety
+/// As for [`issue`].
+unsafe fn launch_in_turn<'a>(
+    mut shares: &mut [Share<'a>],
+    launched: &mut Vec<(&'a Communicator, Stream)>,
+) -> Result<()> {
+    for turn in 0.. {
+        shares.sort_by_key(|share| share.builder.launches.is_empty());
+        let left = shares.partition_point(|share| !share.builder.launches.is_empty());
+        if left == 0 {
+            break;
+        }
+        shares = &mut shares[..left];
+        for Share { communicator, builder, streams, .. } in &mut *shares {
+            // What a send half does after its first launch waits for peers, so it leaves the caller's stream. The
+            // communicator's next launch comes after it, on any stream.
+            if turn == 1 && builder.launches.is_send_half() && !communicator.is_blocking {
+                let own = communicator.own_stream()?;
+                // SAFETY: the caller's promise.
+                unsafe { communicator.device().executor().chain(streams[0], own) }?;
+                streams[0] = own;
+            }
+            let reader = match communicator.is_blocking && communicator.is_on_host {
+                true if communicator.work_status().is_ok() => TableReader::Host,
+                true => TableReader::Nobody,
+                false => TableReader::Device,
+            };
+            // SAFETY: a blocking launch has ended when it returns.
+            unsafe { builder.next_launch(reader) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { launch_all(shares, launched) }?;
+    }
+    Ok(())
+}
+
+/// Launches every share's work list.
+///
+/// # Safety
+/// As for [`issue`].
+unsafe fn launch_all<'a>(
+    shares: &mut [Share<'a>],
+    launched: &mut Vec<(&'a Communicator, Stream)>,
+) -> Result<()> {
     // Blocking launches go last, since they may wait for ranks whose launches are only queued.
     let launch_of = |share: &Share<'a>| {
         let info = share.communicator.device().info();
         (share.communicator.is_blocking, &info.backend, info.uuid, share.streams[0].0)
     };
     shares.sort_by_key(launch_of);
-    let outcome = shares.chunk_by_mut(|a, b| launch_of(a) == launch_of(b)).try_for_each(|shares| {
+    shares.chunk_by_mut(|a, b| launch_of(a) == launch_of(b)).try_for_each(|shares| {
         launched.extend(shares.iter().map(|share| (share.communicator, share.streams[0])));
         // SAFETY: the caller's promise.
         unsafe { launch(shares) }
-    });
-    let ends = shares.into_iter().map(|mut share| {
-        share.builder.release_work();
-        share.status.inspect(|()| share.communicator.health.recorder.end())
-    });
-    ends.fold(Ok(()), Result::and).and(outcome)
+    })
 }
 
 /// # Safety
@@ -158,6 +234,17 @@ unsafe fn prepare<'a>(entries: &[Entry<'a>]) -> Result<Vec<Share<'a>>> {
     // All threads lock communicators in the order of their addresses, so two groups cannot deadlock on each other's.
     communicators.sort_unstable_by_key(|&communicator| std::ptr::from_ref(communicator));
     communicators.dedup_by(|a, b| std::ptr::eq(*a, *b));
+    if let Some(routed) = entries.iter().find(|entry| entry.operation.is_routed()) {
+        let job = |entry: &Entry<'_>| entry.communicator.health.bootstrap.secret();
+        let is_alike = |entry: &Entry<'_>| entry.operation.is_routed() && job(entry) == job(routed);
+        if communicators.len() != entries.len() || !entries.iter().all(is_alike) {
+            let name = routed.operation.summary().name;
+            let error = Error::invalid(format!(
+                "{name} takes several launches, so it cannot be grouped with other calls"
+            ));
+            return Err(error.with_hint("issue it alone, or with the same call for other ranks of its job"));
+        }
+    }
     let share = |communicator: &'a Communicator| {
         let own = entries.iter().filter(move |entry| std::ptr::eq(entry.communicator, communicator));
         let mut streams = Vec::new();
@@ -201,6 +288,7 @@ unsafe fn launch(shares: &mut [Share<'_>]) -> Result<()> {
     for share in &mut *shares {
         let budget = share.communicator.geometry.workers / jobs.len() as u32;
         share.workers = share.builder.work_list.place(budget.min(room));
+        share.communicator.last_workers.fetch_max(share.workers, Ordering::Relaxed);
     }
     let batches: Vec<Batch<'_>> = (shares.iter())
         .map(|share| share.communicator.batch(share.builder.work_list.as_slice(), share.workers))

@@ -1,8 +1,10 @@
 //! Issuing one operation alone.
 
+use std::sync::atomic::Ordering;
+
 use weftline_hal_core::{Result, Stream};
 
-use super::Communicator;
+use super::{Communicator, group};
 use crate::call::Operation;
 
 impl Communicator {
@@ -59,6 +61,10 @@ impl Communicator {
     /// As for [`Self::enqueue`].
     #[inline]
     unsafe fn issue(&self, operation: &Operation<'_>, stream: Stream) -> Result<()> {
+        if operation.is_routed() {
+            // SAFETY: the caller's promise.
+            return unsafe { group::issue_alone(self, operation, stream) };
+        }
         let mut builder = self.take_turn()?;
         let executor = self.device().executor();
         // SAFETY: the caller vouches for the stream.
@@ -77,6 +83,7 @@ impl Communicator {
         // SAFETY: the caller vouches for the stream.
         let workers =
             builder.work_list.place_within(self.geometry.workers, || unsafe { executor.room(stream) });
+        self.last_workers.store(workers, Ordering::Relaxed);
         let batch = self.batch(builder.work_list.as_slice(), workers);
         // SAFETY: the planner's plans stay inside their channels, the turn is ours, and the caller
         // vouches for the stream and the buffers.

@@ -1,13 +1,14 @@
 //! One rank's handle on a job.
 
 mod group;
+mod inference;
 mod issue;
 mod memory;
 mod shortcuts;
 mod tuning;
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::Duration;
 
@@ -52,6 +53,8 @@ pub struct Communicator {
     rank: Rank,
     topology: Arc<Topology>,
     geometry: Geometry,
+    arena: Address,
+    last_workers: AtomicU32,
     /// Whether a launch returns only once its work has ended, as on the host backend.
     is_blocking: bool,
     is_on_host: bool,
@@ -96,6 +99,7 @@ impl Communicator {
             session,
             topology,
             geometry,
+            arena,
             planner,
             forecast,
             obstacles,
@@ -132,6 +136,8 @@ impl Communicator {
             rank,
             topology,
             geometry,
+            arena,
+            last_workers: 0.into(),
             task_thread: TaskThread::new("weftline-work", FOR_EVER),
             session: ManuallyDrop::new(session),
             builder: Mutex::new(LaunchBuilder::new(planner)),
@@ -199,18 +205,14 @@ impl Communicator {
         operator: Operator,
         count: usize,
     ) -> Result<Algorithm> {
-        let (root, count, width) = (Rank(0), Count(count), self.geometry.channels);
+        let shape = CallShape::new(collective, data_type, Count(count));
         let operator = if collective.reduces() { operator } else { Operator::Sum };
-        self.take_turn()?.algorithm(&CallShape {
-            collective,
-            data_type,
-            operator,
-            root,
-            count,
-            uneven: false,
-            calls: 1,
-            width,
-        })
+        self.take_turn()?.algorithm(&CallShape { operator, width: self.geometry.channels, ..shape })
+    }
+
+    /// The most workers in one launch of the last operation or group. On a GPU, a worker is a block.
+    pub fn last_workers(&self) -> u32 {
+        self.last_workers.load(Ordering::Relaxed)
     }
 
     /// How this communicator plans a call that is issued alone. The communicator's own algorithm, reproducible mode
@@ -254,7 +256,16 @@ impl Communicator {
     fn caller<'a>(&'a self, may_be_in_graph: &'a dyn Fn(Address) -> bool) -> Caller<'a> {
         let Self { rank, topology, geometry, memory, .. } = self;
         let device_memory = (!self.is_on_host).then(|| self.device().memory());
-        Caller { rank: *rank, size: self.size(), device_memory, may_be_in_graph, topology, geometry, memory }
+        Caller {
+            rank: *rank,
+            size: self.size(),
+            arena: self.arena,
+            device_memory,
+            may_be_in_graph,
+            topology,
+            geometry,
+            memory,
+        }
     }
 
     /// Passes on the outcome of a call that launches nothing. An error may be how the program learns of a failure,

@@ -203,7 +203,7 @@ fn shape(topology: &Topology, question: &Question) -> Result<CallShape> {
         }
     });
     let operator = if collective.reduces() { operator } else { Operator::Sum };
-    Ok(CallShape { collective, data_type, operator, root, count, uneven: false, calls: 1, width: u32::MAX })
+    Ok(CallShape { operator, root, ..CallShape::new(collective, data_type, count) })
 }
 
 /// The limits of CPUs if ranks share memory, and otherwise those of accelerators.

@@ -1,7 +1,9 @@
-//! Memory that peers can reach: buffers, registrations and windows.
+//! Memory that peers can reach: buffers, registrations, windows and the workspaces of experts.
 
 mod block;
 mod buffer;
+mod expert_shape;
+mod experts;
 mod exports;
 mod imports;
 mod multicast;
@@ -18,10 +20,13 @@ use weftline_hal_core::topology::Topology;
 
 pub(crate) use self::block::{Block, Placement};
 pub use self::buffer::Buffer;
+pub use self::expert_shape::ExpertShape;
+pub use self::experts::Experts;
+pub(crate) use self::experts::{Stage, Workspace};
 pub(crate) use self::exports::Exports;
 pub(crate) use self::imports::Imports;
 pub(crate) use self::multicast::Member;
-pub use self::region::Region;
+pub use self::region::{RawRegion, Region};
 use self::registration::Registered;
 pub use self::registration::Registration;
 pub(crate) use self::registration::Registry;
@@ -47,6 +52,8 @@ pub(crate) struct MemoryManager {
     next_window: AtomicU64,
     /// How many buffers have been offered for multicast, which is also the same.
     next_multicast: AtomicU64,
+    /// The number of the next handle for experts, likewise.
+    next_experts: AtomicU64,
 }
 
 impl MemoryManager {
@@ -59,7 +66,7 @@ impl MemoryManager {
         sources: Option<Sources>,
         disabled: Features,
     ) -> Self {
-        let (registry, next_window, next_multicast) = Default::default();
+        let (registry, next_window, next_multicast, next_experts) = Default::default();
         Self {
             health,
             windows,
@@ -71,6 +78,7 @@ impl MemoryManager {
             registry,
             next_window,
             next_multicast,
+            next_experts,
         }
     }
 }

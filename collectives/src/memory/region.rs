@@ -1,5 +1,7 @@
 //! Memory that a call can borrow.
 
+use std::marker::PhantomData;
+
 use weftline_hal_core::{Address, Element};
 
 /// Contiguous elements, on the host or on a device, that a call can borrow.
@@ -47,3 +49,43 @@ macro_rules! host_regions {
     )*};
 }
 host_regions!([] [T], [] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
+
+/// Elements that are known by their address, such as those of another library's tensor.
+#[derive(Debug)]
+pub struct RawRegion<T> {
+    address: Address,
+    len: usize,
+    is_host_memory: bool,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> RawRegion<T> {
+    /// `len` elements in the memory of an accelerator.
+    ///
+    /// # Safety
+    /// For as long as a call borrows the result, the elements must be as [`Region`] requires.
+    pub unsafe fn on_device(address: Address, len: usize) -> Self {
+        Self { address, len, is_host_memory: false, element: PhantomData }
+    }
+
+    /// `len` elements that the CPU can dereference.
+    ///
+    /// # Safety
+    /// As for [`Self::on_device`].
+    pub unsafe fn on_host(address: Address, len: usize) -> Self {
+        Self { address, len, is_host_memory: true, element: PhantomData }
+    }
+}
+
+// SAFETY: whoever made the value has promised this.
+unsafe impl<T: Element> Region for RawRegion<T> {
+    type Element = T;
+
+    fn locate(&self) -> (Address, usize) {
+        (self.address, self.len)
+    }
+
+    fn is_host_memory(&self) -> bool {
+        self.is_host_memory
+    }
+}

@@ -76,6 +76,11 @@ impl Registered {
         all.iter().filter(overlaps).filter_map(|entry| entry.health.upgrade()).collect()
     }
 
+    /// Whether every local rank has a [view](Self::view).
+    pub fn is_mapped(&self, local_ranks: usize) -> bool {
+        self.views.len() == local_ranks
+    }
+
     /// Where `local_rank` sees `address`, which lies in the buffer.
     pub fn view(&self, local_rank: usize, address: Address) -> u64 {
         self.views[local_rank].0 + (address.0 - self.start.0)

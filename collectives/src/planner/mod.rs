@@ -12,7 +12,7 @@ mod tuned;
 use std::sync::Arc;
 
 use weftline_hal_core::exec::{Limits, Parts, Route};
-use weftline_hal_core::plan::Direction;
+use weftline_hal_core::plan::{Direction, Routing};
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Algorithm, Collective, Count, DataType, Operator, Rank, Result};
 
@@ -27,6 +27,8 @@ use crate::topology_facts::{Model, TopologyFacts};
 
 /// The most schedules that are kept for collectives, and again for other calls.
 const SCHEDULES: usize = 1024;
+/// A piece that routes rows starts by reading tables, so it is worth as much data as this many others.
+const ROUTED_PIECES: usize = 8;
 
 /// The settings that steer the choice of algorithm, which are the same on all ranks.
 #[derive(Clone, Debug, Default)]
@@ -56,6 +58,26 @@ pub(crate) struct CallShape {
     pub calls: u32,
     /// The most channels to spread over.
     pub width: u32,
+    /// The length of a row, if an all-reduce ends in RMSNorm.
+    pub row: Option<Count>,
+}
+
+impl CallShape {
+    /// An even call that has all channels to itself. It sums if it reduces, and its root is rank 0.
+    pub fn new(collective: Collective, data_type: DataType, count: Count) -> Self {
+        let (operator, root) = (Operator::Sum, Rank(0));
+        Self {
+            collective,
+            data_type,
+            operator,
+            root,
+            count,
+            uneven: false,
+            calls: 1,
+            width: u32::MAX,
+            row: None,
+        }
+    }
 }
 
 /// All that a call's work needs from the planner.
@@ -107,6 +129,7 @@ enum TransferKind {
     Pair(Rank, Direction),
     Copy,
     Put(Rank),
+    Routing(Routing),
 }
 
 /// One rank's source of schedules. Looking up a recent schedule allocates nothing.
@@ -167,6 +190,14 @@ impl Planner {
     pub fn copy(&mut self, data_type: DataType, count: Count) -> &Schedule {
         self.transfers
             .get_or(&(TransferKind::Copy, data_type, count), || self.writer.copy(data_type, count, u32::MAX))
+    }
+
+    /// A step that moves about `volume` bytes, by counts in device memory.
+    pub fn routing(&mut self, routing: Routing, volume: usize) -> &Schedule {
+        let Selector { limits, geometry, .. } = &*self.writer.selector;
+        let pieces = sizing::pieces(limits, volume / ROUTED_PIECES, geometry.channels);
+        let key = (TransferKind::Routing(routing), DataType::U8, Count(pieces as usize));
+        self.transfers.get_or(&key, || self.writer.routing(routing, pieces))
     }
 
     /// The input as network messages, which the peer's proxy receives without a plan.

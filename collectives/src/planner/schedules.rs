@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weftline_hal_core::exec::queue::LEAST_MIRRORED;
 use weftline_hal_core::exec::{Parts, Route};
-use weftline_hal_core::plan::{Direction, Plan, StepKinds};
+use weftline_hal_core::plan::{Direction, Plan, Routing, StepKinds};
 use weftline_hal_core::{Algorithm, Bytes, Collective, Count, DataType, Error, Operator, Rank, Result};
 
 use super::cache::Cache;
@@ -12,7 +12,7 @@ use super::select::Choice;
 use super::sizing::{self, Sizing};
 use super::{CallShape, Schedule, Selector};
 use crate::algorithms::builder::Protocol;
-use crate::algorithms::{Arrangement, Request, direct, pair};
+use crate::algorithms::{Arrangement, Request, direct, norm, pair, routing};
 use crate::digest::digest;
 use crate::topology_facts::tuning::Candidate;
 
@@ -27,6 +27,8 @@ enum PlanKey {
     Lending(Rank),
     Copy,
     Handshake,
+    Norm,
+    Routing(Routing),
 }
 
 pub(super) struct ScheduleWriter {
@@ -51,7 +53,13 @@ impl ScheduleWriter {
         }
         if selector.facts.size == 1 && !shape.uneven {
             let algorithm = selector.forced.of(shape.collective).unwrap_or(Algorithm::OneShot);
-            return Ok(Schedule { algorithm, ..self.copy(data_type, shape.count, shape.width) });
+            let mut schedule = Schedule { algorithm, ..self.copy(data_type, shape.count, shape.width) };
+            if let Some(Count(row)) = shape.row {
+                let chunk = Count(schedule.staged.chunk.0.next_multiple_of(row));
+                schedule.pieces = shape.count.0.div_ceil(chunk.0).clamp(1, schedule.pieces as usize) as u32;
+                schedule.staged = self.route(PlanKey::Norm, chunk.bytes(data_type), data_type, norm::alone);
+            }
+            return Ok(schedule);
         }
 
         let pinned = self.pinned.filter(|_| shape.collective != Collective::Barrier);
@@ -75,6 +83,7 @@ impl ScheduleWriter {
                     < predicted_us
                 && !request.is_ragged()
                 && shape.calls == 1
+                && shape.row.is_none()
                 && shape.operator != Operator::PreMulSum
         });
         let direct = form.map(|form| {
@@ -125,6 +134,18 @@ impl ScheduleWriter {
             sizing::pieces(&self.selector.limits, size.0, width.clamp(1, self.selector.geometry.channels));
         let staged = self.route(PlanKey::Copy, sizing::unstaged_chunk(size, pieces), data_type, pair::copy);
         plain(staged, pieces, count, 0)
+    }
+
+    #[cold]
+    pub fn routing(&mut self, step: Routing, pieces: u32) -> Schedule {
+        // Each piece has one chunk, which stands for its share. This length is a valid one for every type.
+        const CHUNK: usize = 16;
+        let (selector, me) = (Arc::clone(&self.selector), self.me);
+        let topology = &selector.facts.topology;
+        let staged = self.route(PlanKey::Routing(step), Bytes(CHUNK), DataType::U8, || {
+            routing::plan(step, topology.local_rank(me), topology.domain_of(me).ranks().len())
+        });
+        plain(staged, pieces, Count(pieces as usize * CHUNK), pieces.into())
     }
 
     fn one_end(

@@ -1,18 +1,21 @@
 //! Chooses how a collective runs, from facts that all ranks share.
 
 use weftline_hal_core::exec::Parts;
+use weftline_hal_core::exec::image::MOST_SPREAD;
 use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::{Algorithm, Bytes, Collective, Count, Error, Operator, Rank, Result};
 
-use super::sizing::{Budget, Sizing};
+use super::sizing::{Budget, Rows, Sizing};
 use super::{CallShape, Selector};
-use crate::algorithms::{Arrange, Arrangement, Outline, Refusal, Request, pair};
+use crate::algorithms::{Arrange, Arrangement, Outline, Refusal, Request, norm, pair};
 use crate::geometry::LARGEST_MESSAGE;
 
 /// The largest network message of a put, which must fit the inbox of the peer's proxy.
 const LARGEST_PUT: Bytes = Bytes::kib(256);
 /// About what a worker copies in the time that starting a piece takes.
 const PIECE_COST: Bytes = Bytes::kib(256);
+/// The most packets of one row that a worker sends alone, while others are idle.
+const SPREAD_SHARE: Bytes = Bytes::kib(16);
 
 /// One way to run a call.
 #[derive(Clone, Debug)]
@@ -78,7 +81,10 @@ impl Selector {
         if self.facts.size == 1 && algorithm != Algorithm::OneShot {
             return Err("a single rank only copies");
         }
-        let mut refusal = "the scratch is too small for that many ranks";
+        let mut refusal = match shape.row {
+            Some(_) => "the scratch is too small for such rows on that many ranks",
+            None => "the scratch is too small for that many ranks",
+        };
         let mut choices = Vec::new();
         // Across domains, NVLS can only be the inner stage of the hierarchical algorithm.
         let inner = algorithm == Algorithm::Nvls && self.facts.domains > 1;
@@ -118,7 +124,16 @@ impl Selector {
         let collective = shape.collective;
         let root = if collective.is_rooted() { shape.root } else { Rank(0) };
         let keeps_means = shape.operator == Operator::Average && shape.data_type.keeps_means();
-        let request = Request { collective, root, uneven: shape.uneven, ll, keeps_means, calls: shape.calls };
+        let (row, normalizes) = (shape.row.map(|row| row.bytes(shape.data_type)), shape.row.is_some());
+        let request = Request {
+            collective,
+            root,
+            uneven: shape.uneven,
+            ll,
+            keeps_means,
+            calls: shape.calls,
+            normalizes,
+        };
         let mut outline = arrangement.outline(&self.facts, &request)?.times(shape.calls);
         outline.network_pipes += if request.needs_cross_check(&self.facts) { 2 } else { 0 };
         if self.reproducible && collective.reduces() && !arrangement.folds_in_order() {
@@ -127,7 +142,19 @@ impl Selector {
         if arrangement.uses_multicast() {
             self.check_multicast(shape)?;
         }
+        if let Some(row) = row {
+            // Packets and the switch move whole words, and packets have no room for a row's factors.
+            let has_whole_words = row.0.is_multiple_of(16);
+            if arrangement.uses_multicast() && !has_whole_words {
+                return Err("the switch needs rows that are a multiple of 16 bytes");
+            }
+            if ll && !(has_whole_words && algorithm == Algorithm::OneShot) {
+                return Ok(None);
+            }
+            outline = norm::outline(arrangement, &self.facts, outline);
+        }
         let budget = Budget {
+            rows: row.map(|size| Rows { size, factors_at: self.geometry.factors_at(size) }),
             facts: &self.facts,
             limits: &self.limits,
             layout: (self.facts.largest > 1).then_some(self.geometry.collective),
@@ -154,6 +181,7 @@ impl Selector {
         let budget = Budget {
             facts: &self.facts,
             limits: &self.limits,
+            rows: None,
             layout: linked.then_some(self.geometry.pair_room()),
             queue: (!linked).then_some(self.geometry.queue_size),
             largest_message: if one_sided { LARGEST_PUT } else { LARGEST_MESSAGE },
@@ -180,6 +208,21 @@ impl Selector {
         let best = (size.0 / PIECE_COST.0).saturating_mul(fair).isqrt().max(fair);
         // Workers divide a power of two evenly more often than another number.
         (1 << best.min(1 << 16).ilog2()).min(most)
+    }
+
+    /// Refuses a call whose `steps` some rank's backend lacks. `ability` is what those steps do.
+    pub(crate) fn require(&self, steps: StepKinds, ability: &str) -> Result<()> {
+        if !self.limits.steps.contains(steps) {
+            let error = Error::unsupported(format!("the backend of at least one rank cannot {ability}"));
+            return Err(error.with_hint("use a build of that backend which has these steps"));
+        }
+        Ok(())
+    }
+
+    /// How many workers are worth sharing a row of this size, which a rank sends to all its peers as packets.
+    pub(crate) fn spread(&self, row: Bytes) -> u32 {
+        let packets = 2 * row.0 * (self.facts.size as usize - 1);
+        (packets.div_ceil(SPREAD_SHARE.0).next_power_of_two() as u32).min(MOST_SPREAD)
     }
 
     fn check_multicast(&self, shape: &CallShape) -> Result<(), Refusal> {
@@ -214,8 +257,8 @@ pub(crate) fn parts(shape: &CallShape, number: u32) -> Parts {
     if !matches!(shape.collective, AllReduce | Barrier | Broadcast | Reduce) {
         return Parts::Even { stride: count, total: Count(count.0.saturating_mul(number)) };
     }
-    // Parts start on a vector, and on a cache line once that costs little balance.
+    // Parts start on a row if there are rows. Others start on a vector, or on a cache line once that costs little balance.
     let (share, size) = (count.0.div_ceil(number), shape.data_type.size().0);
-    let unit = if share * size >= 1024 { 128 } else { 16 };
-    Parts::Even { stride: Count(share.next_multiple_of(unit / size)), total: count }
+    let unit = shape.row.map_or(if share * size >= 1024 { 128 } else { 16 } / size, |row| row.0);
+    Parts::Even { stride: Count(share.next_multiple_of(unit)), total: count }
 }

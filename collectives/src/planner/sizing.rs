@@ -12,7 +12,7 @@ use crate::algorithms::builder::Protocol;
 use crate::algorithms::direct::Form;
 use crate::topology_facts::{GBS, TopologyFacts};
 
-/// Every chunk is a multiple of this.
+/// Every chunk is a multiple of this, or of a row.
 const GRAIN: usize = 16;
 /// Chunks in scratch are whole cache lines where there is room, so that writers do not share any.
 const LINE: usize = 128;
@@ -33,6 +33,14 @@ pub(crate) struct Sizing {
     pub predicted_us: f64,
 }
 
+/// The rows of a call that ends in RMSNorm. Its chunks are whole rows, and it has a spare slot.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub size: Bytes,
+    /// Where the slots must end in the scratch.
+    pub factors_at: Bytes,
+}
+
 /// What a call may use.
 pub(super) struct Budget<'a> {
     pub facts: &'a TopologyFacts,
@@ -44,6 +52,7 @@ pub(super) struct Budget<'a> {
     pub largest_message: Bytes,
     /// The most pieces that run side by side.
     pub width: u32,
+    pub rows: Option<Rows>,
 }
 
 impl Budget<'_> {
@@ -72,6 +81,12 @@ impl Budget<'_> {
                 cuts.extend(self.many_chunks(outline, longest, pieces));
             }
         }
+        // Scratch that holds one row in each inbox, and not two, still serves pieces that run in turn.
+        if cuts.is_empty() && !ll && self.rows.is_some() {
+            let pieces = self.largest_chunk(outline, Protocol::Single).map(|chunk| longest.div_ceil(chunk));
+            let pieces = pieces.and_then(|pieces| u32::try_from(pieces).ok());
+            cuts.extend(pieces.and_then(|pieces| self.one_chunk(outline, longest, pieces, Protocol::Single)));
+        }
         cuts.into_iter().min_by(|a, b| a.predicted_us.total_cmp(&b.predicted_us))
     }
 
@@ -90,7 +105,7 @@ impl Budget<'_> {
     ) -> Option<Sizing> {
         let largest = self.largest_chunk(outline, protocol).filter(|_| !outline.sequential)?;
         let share = longest.div_ceil(pieces as usize);
-        let unit = if protocol == Protocol::Ll && share < LINE { GRAIN } else { LINE };
+        let unit = self.row_or(if protocol == Protocol::Ll && share < LINE { GRAIN } else { LINE });
         let chunk = (share <= largest).then(|| share.next_multiple_of(unit).min(largest))?;
         Some(self.predict(outline, longest, protocol, longest.div_ceil(chunk) as u32, chunk))
     }
@@ -108,7 +123,7 @@ impl Budget<'_> {
         let halvings = if outline.load.fill > 0.0 || self.queue.is_some() { 6 } else { 0 };
         let cut = |halving: u32| {
             let chunks = share.div_ceil(largest) << halving;
-            let chunk = share.div_ceil(chunks).next_multiple_of(LINE).min(largest);
+            let chunk = share.div_ceil(chunks).next_multiple_of(self.row_or(LINE)).min(largest);
             // Pieces beyond the channels run in turn, and each counts from zero again.
             let turns = share.div_ceil(chunk).div_ceil(LAST_TURN / period);
             let pieces = (pieces as usize * turns).min(longest.div_ceil(chunk));
@@ -119,19 +134,26 @@ impl Budget<'_> {
 
     /// The largest chunk that fits the scratch and the queue and suits the executor's round size, if there is one.
     fn largest_chunk(&self, outline: &Outline, protocol: Protocol) -> Option<usize> {
-        let (breadth, depth) = (outline.breadth.max(1) as usize, protocol.depth() as usize);
-        let ll = protocol == Protocol::Ll;
-        let mut largest = match self.queue {
+        let (breadth, ll) = (outline.breadth.max(1) as usize, protocol == Protocol::Ll);
+        let mut largest = match (self.queue, self.rows) {
+            // A fast path holds the rows in registers, each padded to a power of two.
+            (_, Some(Rows { size, .. })) if ll => {
+                self.limits.ll_size.0 / 2 / size.0.next_power_of_two() * size.0
+            }
             _ if ll => (self.limits.ll_size.0 / breadth).next_multiple_of(GRAIN),
-            Some(_) => LARGEST_CHUNK,
-            None => (self.limits.round_size.0 / breadth).clamp(LINE, LARGEST_CHUNK),
+            (Some(_), _) => LARGEST_CHUNK,
+            (None, _) => (self.limits.round_size.0 / breadth).clamp(self.row_or(LINE), LARGEST_CHUNK),
         };
         if let Some(layout) = self.layout {
-            let room = if ll { layout.ll.0 / 2 } else { layout.scratch.0 };
-            largest = largest.min(room / (outline.inboxes.max(1) * outline.inbox_depth(protocol)) as usize);
+            let (room, slots) =
+                (if ll { layout.ll.0 / 2 } else { layout.scratch.0 }, outline.inbox_slots(protocol) as usize);
+            largest = largest
+                .min(room / slots)
+                .min(self.rows.map_or(largest, |rows| rows.factors_at.0 / (slots + 1)));
         }
         if let Some(size) = self.queue {
-            let slots = outline.network_pipes.max(1) as usize * depth;
+            let spare = self.rows.is_some() && self.layout.is_none();
+            let slots = outline.network_slots(protocol) as usize + usize::from(spare);
             if slots > queue::RING_ENTRIES {
                 return None;
             }
@@ -139,8 +161,13 @@ impl Budget<'_> {
             let room = slot.checked_sub(queue::slot_size(Bytes(0)).0)? & !63;
             largest = largest.min(room).min(self.largest_message.0);
         }
-        let unit = if largest >= LINE { LINE } else { GRAIN };
+        let unit = self.row_or(if largest >= LINE { LINE } else { GRAIN });
         Some(largest / unit * unit).filter(|&chunk| chunk > 0)
+    }
+
+    /// What a chunk is a multiple of: a row if there are rows, and else `unit`.
+    fn row_or(&self, unit: usize) -> usize {
+        self.rows.map_or(unit, |rows| rows.size.0)
     }
 
     fn predict(

@@ -10,8 +10,8 @@ impl Selector {
     /// The candidate that was measured to be the fastest, among those that can serve the call.
     pub(crate) fn measured_best(&self, shape: &CallShape) -> Option<Choice> {
         use Collective::{AllReduce, Broadcast, Reduce};
-        // The times are those of even calls that had all channels to themselves.
-        if shape.uneven || shape.calls > 1 || shape.width < self.geometry.channels {
+        // The times are those of even calls that had all channels to themselves, and no norm.
+        if shape.uneven || shape.calls > 1 || shape.row.is_some() || shape.width < self.geometry.channels {
             return None;
         }
         let parts =

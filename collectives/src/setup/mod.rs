@@ -19,7 +19,7 @@ use std::time::Duration;
 use weftline_hal_core::exec::{Binding, Session};
 use weftline_hal_core::memory::MulticastBinding;
 use weftline_hal_core::topology::{Conditions, Topology};
-use weftline_hal_core::{Capability, Device, Error, Rank, Result};
+use weftline_hal_core::{Address, Capability, Device, Error, Rank, Result};
 
 use self::arena::Arena;
 pub(crate) use self::domains::Obstacles;
@@ -61,6 +61,8 @@ pub(crate) struct Ready {
     pub session: Arc<dyn Session>,
     pub topology: Arc<Topology>,
     pub geometry: Geometry,
+    /// This rank's arena, which lives as long as the session.
+    pub arena: Address,
     pub planner: Planner,
     pub forecast: Option<Forecast>,
     pub obstacles: Obstacles,
@@ -206,6 +208,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         proxy.as_ref().map(Proxy::network),
         multicast.as_ref().map(|bound| bound.address()),
     );
+    let own_arena = views[topology.local_rank(setup.rank).index()];
     let forecast = proxy.as_ref().and_then(Proxy::forecast);
     let sources = proxy.as_ref().and_then(Proxy::sources);
     let keep = Arc::new(Resources {
@@ -266,6 +269,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
         session,
         topology,
         geometry,
+        arena: own_arena,
         planner,
         forecast,
         obstacles,

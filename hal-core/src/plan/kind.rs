@@ -99,10 +99,14 @@ fn ll(steps: &[Step]) -> Option<Kind> {
 }
 
 fn one_shot_norm(steps: &[Step]) -> Option<Kind> {
-    let [send, sum, Step { action: Action::Normalize(Norm::Measure, norms), .. }] = steps else { return None };
+    let [send, sum, Step { action: Action::Normalize(Norm::Measure, norms), .. }] = steps else {
+        return None;
+    };
     let (send, [sum], [norm]) = (every_chunk(send)?, every_chunk(sum)?, &norms[..]) else { return None };
-    let plain = Transfer { targets: vec![Place::Output { peer: None, part: Some(norm.extent) }], ..sum.clone() };
-    let follows = norm.sources == sum.targets && norm.targets.is_empty() && steps.is_sorted_by_key(|step| step.lag);
+    let plain =
+        Transfer { targets: vec![Place::Output { peer: None, part: Some(norm.extent) }], ..sum.clone() };
+    let follows =
+        norm.sources == sum.targets && norm.targets.is_empty() && steps.is_sorted_by_key(|step| step.lag);
     (follows && is_one_shot(&[send, &[plain]])).then(|| Kind::OneShotLlNorm([send[0].clone(), sum.clone()]))
 }
 

@@ -136,7 +136,14 @@ impl Executor for CudaExecutor {
             if let Some(call) = NormLaunch::of(&session.binding, first.work, SHAPE) {
                 // SAFETY: that is the kernel's parameter.
                 return unsafe {
-                    self.start("one-shot LL with norm", kernels.one_shot_norm, &call, stream, capture, batches)
+                    self.start(
+                        "one-shot LL with norm",
+                        kernels.one_shot_norm,
+                        &call,
+                        stream,
+                        capture,
+                        batches,
+                    )
                 };
             }
             if let Some(call) = LlLaunch::of(&session.binding, first.work, SHAPE) {
@@ -161,7 +168,8 @@ impl Executor for CudaExecutor {
             }
         }
         let has_rows = batches.iter().flat_map(|batch| batch.work).any(|work| !work.call.operands.is_empty());
-        let (kernel, words) = (if has_rows { interpreters.with_rows } else { interpreters.plain }, image.words());
+        let (kernel, words) =
+            (if has_rows { interpreters.with_rows } else { interpreters.plain }, image.words());
         let direct = Some(first)
             .filter(|_| batches.len() == 1)
             .and_then(|only| DirectLaunch::of(&session.binding, only.work));

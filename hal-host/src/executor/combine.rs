@@ -29,7 +29,8 @@ pub(super) unsafe fn send_rows(call: &Call) -> Checked {
                     sent += size(count);
                     continue;
                 };
-                *at(peer + x.lent_at, workspace.first + expert) = if view != 0 { view + size(start) } else { 0 };
+                *at(peer + x.lent_at, workspace.first + expert) =
+                    if view != 0 { view + size(start) } else { 0 };
                 if view == 0 {
                     copy(source, peer + x.inbox_at + size(position), size(count));
                 }

@@ -27,11 +27,16 @@ pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &m
             let mut routes = [NO_ROUTE; MOST_CHOICES];
             for k in 0..top_k {
                 let entry = token * x.top_k + k as u32;
-                let choice = if x.choice_size == 8 { *at(x.choices, entry) } else { i64::from(*at::<i32>(x.choices, entry)) };
+                let choice = if x.choice_size == 8 {
+                    *at(x.choices, entry)
+                } else {
+                    i64::from(*at::<i32>(x.choices, entry))
+                };
                 if !(-1..x.experts.into()).contains(&choice) {
                     return Err((BadData::NoSuchExpert, token.into(), choice.cast_unsigned()));
                 }
-                let earlier = routes[..k].iter().copied().find(|&route| i64::from(split_route(route).0) == choice);
+                let earlier =
+                    routes[..k].iter().copied().find(|&route| i64::from(split_route(route).0) == choice);
                 if let (None, Ok(expert)) = (earlier, usize::try_from(choice)) {
                     routes[k] = (expert as u32) << INDEX_BITS | counts[expert];
                     counts[expert] += 1;
@@ -44,7 +49,8 @@ pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &m
             for (k, rank) in ranks[..top_k].iter().enumerate() {
                 let Some(rank) = rank.filter(|_| !ranks[..k].contains(rank)) else { continue };
                 let index = &mut records[rank as usize];
-                let record = box_for(rank) + u64::from(x.head_size) + u64::from(*index) * u64::from(x.record_size);
+                let record =
+                    box_for(rank) + u64::from(x.head_size) + u64::from(*index) * u64::from(x.record_size);
                 *index += 1;
                 if let Some(first) = first_record {
                     copy(first, record, u64::from(x.record_routes + 4 * x.top_k));
@@ -61,10 +67,12 @@ pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &m
             let (head, count) = (box_for(rank), u64::from(records[rank as usize]));
             *at(head, 0_u32) = count;
             for (local, expert) in (1_u32..).zip(x.experts_of(rank)) {
-                (*at(head, local), *workspace.start(expert)) = ([counts[expert as usize], position], position);
+                (*at(head, local), *workspace.start(expert)) =
+                    ([counts[expert as usize], position], position);
                 position += counts[expert as usize];
             }
-            let (offset, size) = (u64::from(rank) * x.box_size, u64::from(x.head_size) + count * u64::from(x.record_size));
+            let (offset, size) =
+                (u64::from(rank) * x.box_size, u64::from(x.head_size) + count * u64::from(x.record_size));
             workspace.set_parts(rank, [offset, workspace.linked(rank).map_or(size, |_| 0)], [offset, 0]);
         }
         (*workspace.start(x.experts), *workspace.dispatched()) = (position, x.tokens);
@@ -89,7 +97,11 @@ unsafe fn pack(call: &Call, token: u64, record: u64, floats: &mut Vec<f32>) {
             let scale = rows::scale_for(rows::peak(group.iter().copied()));
             let (inverse, codes) = (1.0 / scale, Address(record + index * SCALE_GROUP as u64));
             rows::write(DataType::F8E4M3, codes, group.iter().map(|value| value * inverse));
-            rows::write(DataType::F32, Address(record + u64::from(x.record_scales) + 4 * index), [scale].into_iter());
+            rows::write(
+                DataType::F32,
+                Address(record + u64::from(x.record_scales) + 4 * index),
+                [scale].into_iter(),
+            );
         }
     }
 }
@@ -109,7 +121,8 @@ pub(super) unsafe fn receive_tokens(call: &Call) -> Checked {
                 *workspace.segment(rank, expert) = Segment { start: start + rows, count, position };
                 rows += count;
             }
-            let room = if x.rows_per_expert != 0 { x.rows_per_expert } else { rows.next_multiple_of(x.align) };
+            let room =
+                if x.rows_per_expert != 0 { x.rows_per_expert } else { rows.next_multiple_of(x.align) };
             if rows > room {
                 return Err((BadData::ExpertOverflows, (first + expert).into(), rows.into()));
             }
@@ -128,7 +141,9 @@ pub(super) unsafe fn receive_tokens(call: &Call) -> Checked {
             for index in 0..*at::<u64>(box_from(rank), 0_u32) {
                 let record = box_from(rank) + u64::from(x.head_size) + index * u64::from(x.record_size);
                 let routes = (0..x.top_k).map(|k| split_route(*at(record + u64::from(x.record_routes), k)));
-                for (expert, earlier) in routes.filter(|(expert, _)| (*first..first + experts).contains(expert)) {
+                for (expert, earlier) in
+                    routes.filter(|(expert, _)| (*first..first + experts).contains(expert))
+                {
                     let row = u64::from((*workspace.segment(rank, expert - first)).start + earlier);
                     copy(record, call.output.0 + row * row_size, row_size);
                     copy(record + u64::from(x.record_scales), x.scales + row * scales_size, scales_size);

@@ -29,7 +29,13 @@ impl Operands {
     /// With room for transfers of up to `words` words, between up to `places` places on each side.
     pub fn with_room(places: usize, words: usize) -> Self {
         let (sources, targets) = (Vec::with_capacity(places), Vec::with_capacity(places + 1));
-        Self { sources, targets, payloads: vec![0; (places + 1) * words], floats: Vec::new(), tallies: Vec::new() }
+        Self {
+            sources,
+            targets,
+            payloads: vec![0; (places + 1) * words],
+            floats: Vec::new(),
+            tallies: Vec::new(),
+        }
     }
 }
 
@@ -154,7 +160,8 @@ impl Piece<'_> {
     pub fn turned(&self, chunk: Chunk) -> Chunk {
         let is_even =
             self.work.channels.role == Role::Collective && matches!(self.work.call.parts, Parts::Even { .. });
-        let earlier = if is_even { ((self.sequence >> 1) as u32).wrapping_mul(chunk.cut.chunks()) } else { 0 };
+        let earlier =
+            if is_even { ((self.sequence >> 1) as u32).wrapping_mul(chunk.cut.chunks()) } else { 0 };
         Chunk { number: chunk.number.wrapping_add(earlier) % u32::from(Slot::MAX_DEPTH), ..chunk }
     }
 

@@ -8,12 +8,12 @@ use weftline_hal_core::exec::{Call, Cut, Route, Work};
 use weftline_hal_core::plan::{Action, Routing, StepKinds};
 use weftline_hal_support::clock::Moment;
 
-use super::{HostSession, combine, counts, dispatch};
 use super::doorbell::Bells;
 use super::idle::Idle;
 use super::loans::{Homes, Loans};
 use super::moves::{Chunk, Operands};
 use super::piece::{Flow, Piece, Stop};
+use super::{HostSession, combine, counts, dispatch};
 
 /// Parts longer than this take long enough to move that sleeping peers are rung first.
 const LONG_MOVE: usize = 1024;
@@ -345,6 +345,7 @@ impl Progress {
                 _ => unreachable!("the limits declare no such step as {routing:?}"),
             }
         };
-        outcome.map_err(|(what, first, second)| Stop::Failed(Cause::BadData, None, [what as u64, first, second]))
+        outcome
+            .map_err(|(what, first, second)| Stop::Failed(Cause::BadData, None, [what as u64, first, second]))
     }
 }

@@ -57,16 +57,7 @@ fn gpu(workers: u32) -> Limits {
 
 fn shape(collective: Collective, count: usize) -> CallShape {
     let count = Count(if collective == Collective::Barrier { 0 } else { count });
-    CallShape {
-        collective,
-        data_type: DataType::F32,
-        operator: Operator::Sum,
-        root: Rank(0),
-        count,
-        uneven: false,
-        calls: 1,
-        width: 64,
-    }
+    CallShape { width: 64, ..CallShape::new(collective, DataType::F32, count) }
 }
 
 /// All ranks' planners.

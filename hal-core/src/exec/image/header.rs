@@ -15,7 +15,9 @@ use super::records::{
 };
 use crate::exec::channel::{self, COUNTER_SIZE, FLAGS_OFFSET, MAILBOX_SIZE};
 use crate::exec::gate::Gate;
-use crate::exec::operands::{self, BadData, CountsRecord, ExpertsRecord, NormRecord, OperandsRecord, Scaling};
+use crate::exec::operands::{
+    self, BadData, CountsRecord, ExpertsRecord, NormRecord, OperandsRecord, Scaling,
+};
 use crate::exec::queue::{Control, Envelope, LEAST_MIRRORED, Order, RING_ENTRIES};
 use crate::exec::status::{Cause, Stall, Status, WaitCounter};
 use crate::plan::{Message, Step};

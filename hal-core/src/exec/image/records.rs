@@ -317,8 +317,17 @@ impl WorkRecord {
             output: Address(self.buffers[OUTPUT]),
             result: count(if flags.contains(WorkFlags::LISTED_RESULTS) { 0 } else { self.result }),
             lists_results: flags.contains(WorkFlags::LISTED_RESULTS),
-            gate: tables.more_buffers.first().copied().map(Address).filter(|_| flags.contains(WorkFlags::GATED)),
-            operands: if flags.contains(WorkFlags::HAS_OPERANDS) { words(tables.more_buffers) } else { Vec::new() },
+            gate: tables
+                .more_buffers
+                .first()
+                .copied()
+                .map(Address)
+                .filter(|_| flags.contains(WorkFlags::GATED)),
+            operands: if flags.contains(WorkFlags::HAS_OPERANDS) {
+                words(tables.more_buffers)
+            } else {
+                Vec::new()
+            },
             parts: match tables.spans {
                 [] => Parts::Even { stride: count(self.stride), total: count(self.total) },
                 listed => Parts::Listed(spans(listed)),
