@@ -132,12 +132,6 @@ impl Geometry {
         Bytes(self.pool_at().0 + self.workers as usize * self.pool.0)
     }
 
-    /// Where a collective's scratch has the 8 bytes of factors for each row of this size that fits before them.
-    pub fn factors_at(&self, row: Bytes) -> Bytes {
-        let scratch = self.collective.scratch.0;
-        Bytes(scratch - 8 * scratch.div_ceil(row.0 + 8))
-    }
-
     /// Where the pool starts in an arena.
     pub fn pool_at(&self) -> Bytes {
         self.pair_at(self.local_ranks - 1)
@@ -206,6 +200,11 @@ impl Geometry {
         let collectives = self.channels as usize * self.collective.size().0;
         Bytes(Binding::PREFIX.0 + collectives + peer * self.pair_channels as usize * self.pair_stride().0)
     }
+}
+
+/// Where a channel's scratch has the 8 bytes of RMSNorm's factors for each row of this size that fits before them.
+pub(crate) fn factors_at(layout: Layout, row: Bytes) -> Bytes {
+    Bytes(layout.scratch.0 - 8 * layout.scratch.0.div_ceil(row.0 + 8))
 }
 
 /// The layout of a channel of at most `room` bytes, and of no more than `limits` can make use of.

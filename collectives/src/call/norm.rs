@@ -13,6 +13,7 @@ use super::lower::{GroupPosition, LaunchBuilder};
 use super::operand::{Operand, check_float};
 use super::operation::{Deadline, Kind, Operation};
 use super::work_list::Track;
+use crate::geometry::factors_at;
 use crate::memory::Region;
 use crate::planner::CallShape;
 
@@ -189,7 +190,8 @@ impl NormArguments {
             (self.weight.address().0, residual.address().0, scales.address().0);
         (record.width, record.scaling) = (width as u32, scaling as u32);
         (record.epsilon, record.bias) = (self.epsilon.to_bits(), self.bias.to_bits());
-        record.factors_at = caller.geometry.factors_at(Count(width).bytes(input.data_type)).0 as u32;
+        record.factors_at =
+            factors_at(caller.geometry.collective, Count(width).bytes(input.data_type)).0 as u32;
         Ok((output, Operand::results([output, residual, scales]), record))
     }
 }

@@ -15,6 +15,8 @@ const APART: usize = 1 << 60;
 pub(crate) struct Case {
     pub(super) collective: Collective,
     pub(super) data_type: DataType,
+    /// The length of a row, if the call ends in RMSNorm.
+    pub(super) row: Option<Count>,
     /// Each rank's task. A rank with `None` takes no part.
     pub(super) tasks: Vec<Option<Task>>,
 }
@@ -107,7 +109,33 @@ impl Case {
             })
         };
         let tasks = ranks().zip(schedules).map(task).collect();
-        Self { collective: shape.collective, data_type: shape.data_type, tasks }
+        Self { collective: shape.collective, data_type: shape.data_type, row: shape.row, tasks }
+    }
+
+    /// A step of routing, with one schedule per rank.
+    #[cfg(test)]
+    pub fn routing(
+        step: weftline_hal_core::plan::Routing,
+        schedules: impl Iterator<Item = Schedule>,
+    ) -> Self {
+        let role = if step.receives() { Role::Collective } else { Role::Alone };
+        let task = |Schedule { staged: route, pieces, parts, .. }| {
+            Some(Task {
+                route,
+                pieces,
+                parts,
+                role,
+                input: span(0, 0),
+                output: span(APART, 0),
+                promises: Vec::new(),
+            })
+        };
+        Self {
+            collective: Collective::Dispatch,
+            data_type: DataType::F32,
+            row: None,
+            tasks: schedules.map(task).collect(),
+        }
     }
 
     /// A send and its receive, each with its rank.
@@ -135,7 +163,7 @@ impl Case {
                 })),
             });
         }
-        Self { collective: Collective::SendRecv, data_type, tasks }
+        Self { collective: Collective::SendRecv, data_type, row: None, tasks }
     }
 }
 

@@ -12,6 +12,7 @@ use super::case::{Case, Task};
 use super::clock::{Clock, Event};
 use super::memory::{Buffers, ChannelHalf, Slots};
 use super::network::Network;
+use super::rows::Inbox;
 use super::{Defect, Environment, Flaw, ranks_in_words};
 
 /// Whether a step ran, or must be tried again later.
@@ -49,6 +50,7 @@ pub(super) struct State {
     pub unconfirmed: FxHashMap<LocalRank, Event>,
     pub staging: Slots,
     pub unsettled: usize,
+    pub inbox: Inbox,
 }
 
 /// One step's view of its call.
@@ -86,6 +88,7 @@ impl<'a> Machine<'a> {
                 unconfirmed: FxHashMap::default(),
                 staging: Slots::default(),
                 unsettled: 0,
+                inbox: Inbox::new(local_ranks),
             }
         };
         let states = environment.topology.ranks().map(state).collect();
@@ -118,6 +121,11 @@ impl<'a> Machine<'a> {
     /// What `rank` is working on, unless it is done.
     pub fn task(&self, rank: Rank) -> Option<&'a Task> {
         self.cases.get(self.states[rank.index()].at.call)?.tasks[rank.index()].as_ref()
+    }
+
+    /// The call that `rank` is in.
+    pub fn case(&self, rank: Rank) -> &'a Case {
+        &self.cases[self.states[rank.index()].at.call]
     }
 
     /// The rank that is `local_rank` to `me`.
@@ -159,7 +167,10 @@ impl<'a> Machine<'a> {
             self.states[me.index()].at.step = index;
             let context = Context { me, task, cut, chunk };
             let ran = match &step.action {
-                Action::Move(transfers) => self.run_move(context, transfers)?,
+                Action::Move(transfers) => self.run_move(context, None, transfers)?,
+                Action::Normalize(norm, transfers) => self.run_move(context, Some(*norm), transfers)?,
+                Action::Route(routing) if routing.receives() && !self.await_headers(me, task)? => false,
+                Action::Route(routing) => self.route(me, *routing).map(|()| true)?,
                 Action::Signal(turn, flags) => self.signal(context, *turn, flags)?,
                 Action::Wait(turn, flags) => self.wait(context, *turn, flags)?,
                 Action::Post(messages) => self.await_headers(me, task)? && self.post(context, messages)?,
@@ -187,10 +198,10 @@ impl<'a> Machine<'a> {
         }
         let (topology, case) = (self.environment.topology, &self.cases[at.call]);
         let chunk = task.route.chunk.bytes(case.data_type).0;
-        Defect::Malformed.when(
-            !chunk.is_multiple_of(16) || !(16..=16 << 20).contains(&chunk),
-            "the chunk has a bad size",
-        )?;
+        let moves_words = task.route.plan.needs().intersects(StepKinds::PACKETS | StepKinds::MULTICAST);
+        let unit = case.row.filter(|_| !moves_words).map_or(16, |_| case.data_type.size().0);
+        let is_valid = chunk.is_multiple_of(unit) && (unit..=16 << 20).contains(&chunk);
+        Defect::Malformed.when(!is_valid, "the chunk has a bad size")?;
         let state = &mut self.states[me.index()];
         if case.collective == Collective::Barrier {
             state.clock.enter_barrier(me, topology.size());

@@ -15,6 +15,7 @@ mod machine;
 mod memory;
 mod moves;
 mod network;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod value;

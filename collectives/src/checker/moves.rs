@@ -2,14 +2,15 @@
 
 use weftline_hal_core::exec::channel::Role;
 use weftline_hal_core::exec::{Parts, Span, queue};
-use weftline_hal_core::plan::{Message, Part, Place, Slot, Step, Transfer};
+use weftline_hal_core::plan::{Message, Norm, Part, Place, Slot, Step, Transfer};
 use weftline_hal_core::{Bytes, LocalRank, Rank};
 
 use super::case::Task;
 use super::machine::{Context, Machine, Progress};
 use super::memory::{Access, Buffers, ChannelHalf};
-use super::value::Value;
+use super::value::{Normalised, Value};
 use super::{Defect, Flaw};
+use crate::geometry::factors_at;
 
 /// The most that providers carry in one message.
 const LARGEST_MESSAGE: Bytes = Bytes::mib(1);
@@ -44,7 +45,8 @@ impl Context<'_> {
 }
 
 impl Machine<'_> {
-    pub fn run_move(&mut self, context: Context<'_>, transfers: &[Transfer]) -> Progress {
+    /// Runs a move, or a step of a `norm`.
+    pub fn run_move(&mut self, context: Context<'_>, norm: Option<Norm>, transfers: &[Transfer]) -> Progress {
         let (me, local_rank) = (context.me, self.environment.topology.local_rank(context.me));
         let places: usize =
             transfers.iter().map(|transfer| transfer.sources.len() + transfer.targets.len()).sum();
@@ -68,7 +70,10 @@ impl Machine<'_> {
             if length > 0 {
                 let access =
                     Access { event: clock.next(local_rank, index + 1), clock: &clock, sequence, length };
-                self.transfer(context, transfer, &access)?;
+                match norm {
+                    Some(norm) => self.normalize(context, norm, transfer, &access)?,
+                    None => self.transfer(context, transfer, &access)?,
+                }
             }
         }
         self.states[me.index()].clock.see(clock.next(local_rank, transfers.len()));
@@ -92,6 +97,8 @@ impl Machine<'_> {
             };
         let values = places.into_iter().map(|place| self.read(context, place, access));
         let values = values.collect::<Result<Vec<_>, _>>()?;
+        let is_plain = values.iter().all(|value| value.normalised == Normalised::No);
+        Defect::Wrong.when(!is_plain, "it moves rows that have been normalised")?;
         let mut value = Value::fold(&values, multicast_load)?;
         value.weigh(&values, weights, *finishes)?;
         Defect::Wrong.when(*finishes && value.finished, "it finishes a reduction twice")?;
@@ -99,7 +106,7 @@ impl Machine<'_> {
         targets.iter().try_for_each(|&place| self.write(context, place, access, &value))
     }
 
-    fn read(&mut self, context: Context<'_>, place: Place, access: &Access<'_>) -> Result<Value, Flaw> {
+    pub fn read(&mut self, context: Context<'_>, place: Place, access: &Access<'_>) -> Result<Value, Flaw> {
         let me = context.me;
         match place {
             Place::Input { peer, part } => {
@@ -111,7 +118,7 @@ impl Machine<'_> {
                 self.states[owner.index()].buffers.read_output(at, access)
             }
             Place::Scratch { owner, slot } => {
-                let slot = self.channel_slot(context, slot, 1, self.environment.layout.scratch)?;
+                let slot = self.channel_slot(context, slot, 1, self.scratch_for_slots(context))?;
                 self.half(context, owner, access)?.scratch.read(slot, access)
             }
             Place::Ll { peer, slot } => {
@@ -133,7 +140,7 @@ impl Machine<'_> {
         }
     }
 
-    fn write(
+    pub fn write(
         &mut self,
         context: Context<'_>,
         place: Place,
@@ -145,13 +152,17 @@ impl Machine<'_> {
             Place::Output { peer, part } => {
                 let (owner, _, at) = self.address(context, peer, part, |task| task.output, access)?;
                 let input = self.task(owner).map(|task| task.input).unwrap_or_default();
+                let is_again = self.states[owner.index()].buffers.written(at).is_some();
+                let is_plain = value.normalised == Normalised::No;
+                Defect::Wrong.when(is_again && !is_plain, "it adds to the residual twice")?;
                 let changes_nothing = value.holds(owner.0, owner.0 + 1)
+                    && is_plain
                     && input.count.0 != 0
                     && input.offset.0 + value.offset == at;
                 self.states[owner.index()].buffers.write(at, access, value.clone(), changes_nothing)
             }
             Place::Scratch { owner, slot } => {
-                let slot = self.channel_slot(context, slot, 1, self.environment.layout.scratch)?;
+                let slot = self.channel_slot(context, slot, 1, self.scratch_for_slots(context))?;
                 self.half(context, owner, access)?.scratch.write(slot, access, value.clone())
             }
             Place::Ll { peer, slot } => {
@@ -234,7 +245,13 @@ impl Machine<'_> {
     }
 
     fn chunk_size(&self, context: Context<'_>) -> Bytes {
-        context.task.route.chunk.bytes(self.cases[self.states[context.me.index()].at.call].data_type)
+        context.task.route.chunk.bytes(self.case(context.me).data_type)
+    }
+
+    /// The scratch that slots may take. With a norm, each row of theirs has 8 bytes of factors in the rest.
+    fn scratch_for_slots(&self, context: Context<'_>) -> Bytes {
+        let (case, layout) = (self.case(context.me), self.environment.layout);
+        case.row.map_or(layout.scratch, |row| factors_at(layout, row.bytes(case.data_type)))
     }
 
     /// The number of a slot that takes `swell` times the chunk's size out of `room`.
@@ -278,6 +295,9 @@ impl Machine<'_> {
                     || done + value.length > promise.count
                 {
                     return Err(wrong(&format!("holds {}", value.describe())));
+                }
+                if (value.normalised == Normalised::Yes) != self.cases[call].row.is_some() {
+                    return Err(wrong("is not normalised"));
                 }
                 if promise.from.is_none() && size > 1 {
                     if !value.finished {

@@ -8,6 +8,15 @@ use weftline_hal_core::Rank;
 
 use super::{Defect, Flaw, ranks_in_words};
 
+/// How far RMSNorm has come with a chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Normalised {
+    No,
+    /// It is the new residual, and its rows' factors lie beside it.
+    Measured,
+    Yes,
+}
+
 /// A chunk that combines the same run of some ranks' inputs, each once.
 #[derive(Clone, Debug)]
 pub(super) struct Value {
@@ -24,6 +33,7 @@ pub(super) struct Value {
     pub finished: bool,
     /// Whether the value is the mean of its ranks' inputs rather than their sum.
     is_mean: bool,
+    pub normalised: Normalised,
 }
 
 impl Value {
@@ -38,6 +48,7 @@ impl Value {
             in_order: true,
             finished: false,
             is_mean: false,
+            normalised: Normalised::No,
         }
     }
 

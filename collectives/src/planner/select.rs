@@ -8,7 +8,7 @@ use weftline_hal_core::{Algorithm, Bytes, Collective, Count, Error, Operator, Ra
 use super::sizing::{Budget, Rows, Sizing};
 use super::{CallShape, Selector};
 use crate::algorithms::{Arrange, Arrangement, Outline, Refusal, Request, norm, pair};
-use crate::geometry::LARGEST_MESSAGE;
+use crate::geometry::{LARGEST_MESSAGE, factors_at};
 
 /// The largest network message of a put, which must fit the inbox of the peer's proxy.
 const LARGEST_PUT: Bytes = Bytes::kib(256);
@@ -154,7 +154,7 @@ impl Selector {
             outline = norm::outline(arrangement, &self.facts, outline);
         }
         let budget = Budget {
-            rows: row.map(|size| Rows { size, factors_at: self.geometry.factors_at(size) }),
+            rows: row.map(|size| Rows { size, factors_at: factors_at(self.geometry.collective, size) }),
             facts: &self.facts,
             limits: &self.limits,
             layout: (self.facts.largest > 1).then_some(self.geometry.collective),

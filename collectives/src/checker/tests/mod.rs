@@ -2,6 +2,7 @@
 
 mod mutations;
 mod plans;
+mod rows;
 
 use std::sync::Arc;
 

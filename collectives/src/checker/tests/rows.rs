@@ -1,0 +1,160 @@
+//! The plans that normalise rows and that route tokens.
+
+use weftline_hal_core::plan::{Action, Lane, Norm, Plan, Routing, Step};
+
+use super::*;
+use crate::checker::Defect;
+
+fn with_rows(mut limits: Limits) -> Limits {
+    limits.steps |= StepKinds::NORM | StepKinds::EXPERTS;
+    limits
+}
+
+fn norm_case(world: &mut World, rows: usize, width: usize, in_place: bool) -> Result<Case> {
+    let shape = CallShape { row: Some(Count(width)), ..shape(Collective::AllReduce, rows * width) };
+    Ok(Case::collective(&shape, &world.schedules(&shape)?, |_, _| rows * width, |_| in_place, false))
+}
+
+fn steps_of(case: &Case, rank: usize) -> &[Step] {
+    case.tasks[rank].as_ref().unwrap().route.plan.lanes()[0].steps()
+}
+
+fn changed(case: &Case, change: impl Fn(&mut Vec<Step>), ranks: impl Iterator<Item = usize>) -> Case {
+    let mut result = case.clone();
+    for rank in ranks {
+        let mut steps = steps_of(case, rank).to_vec();
+        change(&mut steps);
+        result.tasks[rank].as_mut().unwrap().route.plan = Arc::new(Plan::new(vec![Lane::new(steps)]));
+    }
+    result
+}
+
+#[test]
+fn every_algorithm_normalises_each_row_whole() {
+    let mut worlds: Vec<Vec<u32>> = [1, 2, 3, 4, 8, 9].map(|size| vec![0; size]).into();
+    worlds.extend([
+        vec![0, 1],
+        vec![0, 1, 2],
+        vec![0, 1, 0, 1],
+        vec![0, 0, 0, 1],
+        vec![2, 0, 1, 0, 2, 0, 2, 1, 0],
+    ]);
+    let sizes =
+        [(0, 64), (1, 1), (5, 3), (1, 4096), (7, 8192), (1000, 7), (333, 5001), (3, 32768), (200, 32768)];
+    for domains in &worlds {
+        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(3), LinkKind::NvSwitch)] {
+            for forced in [None].into_iter().chain(Algorithm::ALL.iter().copied().map(Some)) {
+                let mut world = World::new(uniform(domains, kind), with_rows(limits), forced);
+                let mut all = Vec::new();
+                for (index, (rows, width)) in sizes.into_iter().enumerate() {
+                    match norm_case(&mut world, rows, width, index % 2 == 0) {
+                        Ok(case) => all.push(case),
+                        Err(error) => {
+                            assert!(forced.is_some(), "{rows} rows of {width} in {domains:?}: {error}")
+                        }
+                    }
+                }
+                if let Err(flaw) = world.check(&all) {
+                    panic!("{forced:?} over {kind} in {domains:?}: {flaw}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_widest_rows_fit_the_default_scratch_of_large_jobs() {
+    for (hosts, each) in [(1, 8), (1, 72), (2, 8), (16, 1), (16, 8), (2, 72)] {
+        let domains: Vec<u32> = (0..hosts * each).map(|rank| rank / each).collect();
+        let mut world = World::new(uniform(&domains, LinkKind::NvSwitch), with_rows(gpu(32)), None);
+        for rows in [1, 8192] {
+            let shape = CallShape { row: Some(Count(32768)), ..shape(Collective::AllReduce, rows * 32768) };
+            if let Err(error) = world.planners[0].collective(&shape) {
+                panic!("{rows} rows on {hosts} hosts of {each}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_large_call_measures_each_row_once() {
+    for size in [2, 4, 8] {
+        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(8), LinkKind::NvSwitch)] {
+            let mut world = World::new(uniform(&vec![0; size], kind), with_rows(limits), None);
+            let case = norm_case(&mut world, 1024, 4096, false).unwrap();
+            for rank in 0..size {
+                let measured = steps_of(&case, rank).iter().flat_map(|step| match &step.action {
+                    Action::Normalize(Norm::Measure, transfers) => &transfers[..],
+                    _ => &[],
+                });
+                assert_eq!(measured.map(|transfer| transfer.extent.0).collect::<Vec<_>>(), [rank as u32]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_norm_that_is_dropped_repeated_or_of_the_wrong_kind_is_caught() {
+    let mut world =
+        World::new(uniform(&[0; 4], LinkKind::NvSwitch), with_rows(gpu(1)), Some(Algorithm::TwoShot));
+    let case = norm_case(&mut world, 512, 4096, false).unwrap();
+    let norms: Vec<_> = (steps_of(&case, 1).iter().enumerate())
+        .filter_map(|(index, step)| matches!(step.action, Action::Normalize(..)).then_some(index))
+        .collect();
+    assert_eq!(norms.len(), 2);
+    for index in norms {
+        let swap = |steps: &mut Vec<Step>| {
+            let Action::Normalize(norm, _) = &mut steps[index].action else { unreachable!() };
+            *norm = if *norm == Norm::Measure { Norm::Apply } else { Norm::Measure };
+        };
+        let changes: [&dyn Fn(&mut Vec<Step>); 3] =
+            [&|steps| drop(steps.remove(index)), &|steps| steps.insert(index, steps[index].clone()), &swap];
+        for change in changes {
+            assert!(world.check(&[changed(&case, change, 1..2)]).is_err());
+        }
+    }
+    let mut cut = case.clone();
+    cut.tasks.iter_mut().flatten().for_each(|task| task.route.chunk.0 -= 4);
+    assert_eq!(world.check(&[cut]).unwrap_err().defect, Defect::Wrong);
+}
+
+fn routing_cases(world: &mut World, volume: usize) -> Vec<Case> {
+    use Routing::*;
+    let (dispatch, combine) = ([SendTokens, ReceiveTokens], [SendRows, ReceiveRows]);
+    let case = |routing| {
+        let schedules = world.planners.iter_mut().map(|planner| planner.routing(routing, volume).clone());
+        Case::routing(routing, schedules)
+    };
+    [dispatch, dispatch, combine, combine, dispatch, combine].into_iter().flatten().map(case).collect()
+}
+
+#[test]
+fn dispatches_and_combines_follow_each_other_with_no_race() {
+    for domains in [&[0][..], &[0, 0], &[0; 9], &[0, 1, 2], &[0, 1, 0, 1, 1]] {
+        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(3), LinkKind::NvSwitch)] {
+            for volume in [0, 1 << 30] {
+                let mut world = World::new(uniform(domains, kind), with_rows(limits), None);
+                let cases = routing_cases(&mut world, volume);
+                world.check(&cases).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn every_flag_of_routing_is_needed() {
+    let mut world = World::new(uniform(&[0; 3], LinkKind::SharedMemory), with_rows(cpu()), None);
+    let cases = routing_cases(&mut world, 0);
+    let mut dropped = 0;
+    for call in [1, 5] {
+        let steps = steps_of(&cases[call], 0);
+        for index in (0..steps.len()).filter(|&index| matches!(steps[index].action, Action::Wait(..))) {
+            let mut broken = cases.clone();
+            // The later flags go too, since each also proves what the one before it does.
+            broken[call] = changed(&cases[call], |steps| steps.truncate(index), 0..3);
+            assert_eq!(world.check(&broken).unwrap_err().defect, Defect::Race);
+            dropped += 1;
+        }
+    }
+    assert_eq!(dropped, 3);
+}
