@@ -161,7 +161,7 @@ fn bad_arguments_write_nothing_and_leave_the_communicator_usable(suite: &Suite) 
     let mut found = vec![0; 256];
     player.finish().and_then(|()| memory.read(0, &mut found)).unwrap();
     assert_eq!(found, original);
-    world.verify(&world.draw(suite).several(&Form::ALL, 14, 0..=4096));
+    world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), 0..=4096));
     Ok(())
 }
 

@@ -127,7 +127,8 @@ fn the_current_context_is_left_alone(suite: &Suite) -> Outcome {
         let id = weftline::UniqueId::loopback().unwrap();
         let world = World::new(vec![suite.setup(1).builder().connect(id, 0, 1).unwrap()], None, false);
         unchanged("connecting");
-        let (player, cases) = (&world.players[0], world.draw(suite).several(&Form::ALL, 14, KIB..=KIB));
+        let (player, cases) =
+            (&world.players[0], world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=KIB));
         let stage = crate::world::Stage::new(player, 64 * KIB);
         unchanged("allocating");
         let batch = stage.load(&cases);

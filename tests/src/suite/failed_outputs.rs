@@ -62,7 +62,11 @@ fn a_call_that_fails_fills_its_output(suite: &Suite) -> Outcome {
 fn a_group_that_fails_fills_all_its_outputs(suite: &Suite) -> Outcome {
     for setup in suite.linked_and_networked(2) {
         let world = endless(setup).connect();
-        abort_during(&world, &world.draw(suite).several(&Form::ALL, 28, 0..=256 * KIB), true);
+        abort_during(
+            &world,
+            &world.draw(suite).several(&Form::ALL, 2 * Form::ALL.len(), 0..=256 * KIB),
+            true,
+        );
     }
     // Fused calls have their outputs as parts of one work.
     let world = endless(suite.setup(2).with_workers(2)).connect();
@@ -74,7 +78,7 @@ fn a_group_that_fails_fills_all_its_outputs(suite: &Suite) -> Outcome {
 fn calls_after_a_failure_fill_their_outputs(suite: &Suite) -> Outcome {
     for setup in suite.linked_and_networked(3).into_iter().chain([suite.setup(1)]) {
         let world = endless(setup).connect();
-        let cases = world.draw(suite).several(&Form::ALL, 14 * suite.cases(10), 0..=MIB);
+        let cases = world.draw(suite).several(&Form::ALL, Form::ALL.len() * suite.cases(10), 0..=MIB);
         let stages = world.stages(&cases);
         world.each(|player| {
             let batch = stages[player.index].load(&cases);

@@ -232,7 +232,7 @@ fn communicators_and_their_memory_drop_in_any_order(suite: &Suite) -> Outcome {
     let mut rng = suite.rng(());
     for round in 0..suite.cases(4) {
         let world = if round < 2 { suite.setup(3) } else { suite.setup(0).in_domains(&[0, 0, 1]) }.connect();
-        let cases = world.draw(suite).several(&Form::ALL, 14, KIB..=MIB);
+        let cases = world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=MIB);
         let (stages, buffers) =
             (world.stages(&cases), world.each(|player| player.allocate::<u8>(MIB).unwrap()));
         let mut survivor = world.players[0].allocate::<u64>(1).unwrap();

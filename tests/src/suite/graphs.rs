@@ -140,7 +140,9 @@ fn a_graph_outlives_the_plan_cache(suite: &Suite) -> Outcome {
     let world = suite.setup(2).connect();
     let mut draw = world.draw(suite);
     let recorded =
-        Recorded::new(&world, draw.several(&Form::ALL, 14, 0..=MIB), |batch, player| batch.enqueue(player));
+        Recorded::new(&world, draw.several(&Form::ALL, Form::ALL.len(), 0..=MIB), |batch, player| {
+            batch.enqueue(player)
+        });
     recorded.replay(0);
     let other = |count| draw.case(Form::AllReduce, DataType::U8, Operator::Max, count);
     world.verify(&(1..=1100).map(other).collect::<Vec<_>>());
@@ -152,7 +154,7 @@ fn a_graph_outlives_its_registrations_and_communicator(suite: &Suite) -> Outcome
     need_graphs(suite)?;
     for setup in suite.linked_and_networked(3) {
         let world = setup.connect();
-        let cases = world.draw(suite).several(&Form::ALL, 14, 256 * KIB..=2 * MIB);
+        let cases = world.draw(suite).several(&Form::ALL, Form::ALL.len(), 256 * KIB..=2 * MIB);
         let cases = cases.into_iter().map(|case| case.stored(Storage::Registered)).collect();
         let mut recorded = Recorded::new(&world, cases, |batch, player| batch.enqueue(player));
         recorded.stages.iter_mut().for_each(|stage| stage.registration = None);

@@ -167,7 +167,7 @@ fn sends_need_not_be_grouped_like_their_receives(suite: &Suite) -> Outcome {
 fn communicators_may_be_grouped_in_opposite_orders(suite: &Suite) -> Outcome {
     let worlds = [suite.setup(3).connect(), suite.setup(3).connect(), suite.setup(3).net_only().connect()];
     let mut draw = worlds[2].draw(suite);
-    let cases = [(); 3].map(|()| draw.several(&Form::ALL, 14, 0..=MIB));
+    let cases = [(); 3].map(|()| draw.several(&Form::ALL, Form::ALL.len(), 0..=MIB));
     let stages = [0, 1, 2].map(|which| worlds[which].stages(&cases[which]));
     worlds[0].each(|player| {
         let batches = [0, 1, 2].map(|which| stages[which][player.index].load(&cases[which]));
@@ -184,7 +184,7 @@ fn communicators_may_be_grouped_in_opposite_orders(suite: &Suite) -> Outcome {
 fn one_thread_can_drive_all_ranks(suite: &Suite) -> Outcome {
     for setup in suite.linked_and_networked(4) {
         let world = setup.connect();
-        let cases = world.draw(suite).several(&Form::ALL, 14, 0..=MIB);
+        let cases = world.draw(suite).several(&Form::ALL, Form::ALL.len(), 0..=MIB);
         let stages = world.stages(&cases);
         for share_a_stream in [false, true] {
             let batches: Vec<_> = stages.iter().map(|stage| stage.load(&cases)).collect();
@@ -242,7 +242,7 @@ fn a_split_orders_ranks_by_key_and_both_generations_work(suite: &Suite) -> Outco
             World::new(members.iter().map(|&rank| children[rank].take().unwrap()).collect(), None, false);
         child.each(|player| assert_eq!((player.number(), player.size()), (player.index, members.len())));
         for world in [&child, &parent] {
-            world.verify(&world.draw(suite).several(&Form::ALL, suite.cases(14), 0..=256 * KIB));
+            world.verify(&world.draw(suite).several(&Form::ALL, suite.cases(Form::ALL.len()), 0..=256 * KIB));
         }
     }
     Ok(())
@@ -252,7 +252,8 @@ fn a_split_outlives_its_parent(suite: &Suite) -> Outcome {
     let parent = suite.setup(suite.sizes(2)[0]).with_workers(8).connect();
     let children: weftline::Result<Vec<_>> =
         parent.each(|player| player.split(Some(0), 0)).into_iter().collect();
-    let exercise = |world: &World| world.verify(&world.draw(suite).several(&Form::ALL, 14, 0..=256 * KIB));
+    let exercise =
+        |world: &World| world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), 0..=256 * KIB));
     exercise(&parent);
     let children = match children {
         Err(error) if error.kind() == weftline::ErrorKind::Unsupported => {
@@ -268,7 +269,7 @@ fn a_split_outlives_its_parent(suite: &Suite) -> Outcome {
 /// Calls that ran side by side would share their scratch.
 fn two_streams_on_one_communicator_are_ordered(suite: &Suite) -> Outcome {
     let world = suite.setup(3).connect();
-    let cases = world.draw(suite).several(&Form::ALL, suite.cases(42), 0..=MIB);
+    let cases = world.draw(suite).several(&Form::ALL, suite.cases(3 * Form::ALL.len()), 0..=MIB);
     let stages = world.stages(&cases);
     let others = world.each(|player| stream(player.device(), 3 + player.index));
     world.each(|player| {

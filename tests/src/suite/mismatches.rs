@@ -71,11 +71,17 @@ fn operators_that_differ_are_shown(suite: &Suite) -> Outcome {
 }
 
 fn ranks_that_only_send_still_find_that_their_roots_differ(suite: &Suite) -> Outcome {
-    // Each takes itself for the root of the broadcast, and the other for that of the reduction.
-    for (form, shift) in [(Form::Broadcast, 0), (Form::Reduce, 1)] {
+    // Each takes itself for the root where the root sends, and the other where the root receives.
+    for (form, shift) in
+        [(Form::Broadcast, 0), (Form::ScatterUneven, 0), (Form::Reduce, 1), (Form::GatherUneven, 1)]
+    {
         let world = suite.setup(2).net_only().connect();
         let mut draw = world.draw(suite);
-        let calls = [0, 1].map(|rank| Case { root: (rank + shift) % 2, ..sum(&mut draw, form, 10) });
+        let calls = [0, 1].map(|rank| Case {
+            root: (rank + shift) % 2,
+            counts: vec![vec![10; 2]; 2],
+            ..sum(&mut draw, form, 10)
+        });
         let stages = world.stages(&calls);
         world.each(|player| {
             let batch = stages[player.index].load(&calls[player.index..][..1]);
@@ -127,6 +133,10 @@ fn uneven_counts_that_differ_are_found(suite: &Suite) -> Outcome {
             [[5, 9, 7], [5, 9, 0]].map(|counts| Case { root: 0, ..with(draw, form, [counts; 3]) })
         })?;
     }
+    // The parts are the same, but an even call and an uneven one may have different plans.
+    assert_mismatch(suite, &["gather", "counts per rank", "rank 2"], |draw| {
+        [Form::Gather, Form::GatherUneven].map(|form| Case { root: 0, ..with(draw, form, [[5; 3]; 3]) })
+    })?;
     assert_mismatch(suite, &["alltoall", "count 33,", "count 44,", "rank 2"], |draw| {
         [33, 44].map(|count| with(draw, Form::AllToAllUneven, [[1, 2, count], [4, 5, 6], [7, 8, 9]]))
     })

@@ -33,7 +33,7 @@ pub(super) fn verify_descendants(suite: &Suite, communicators: Vec<Communicator>
     let parents: Vec<Rank> = parents.iter().copied().map(Rank).collect();
     communicators.iter().for_each(|each| assert_eq!(each.parent_ranks(), Some(&parents[..])));
     let world = World::new(communicators, None, false);
-    world.verify(&world.draw(suite).several(&Form::ALL, 14, KIB..=64 * KIB));
+    world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=64 * KIB));
     world
 }
 

@@ -57,7 +57,7 @@ fn a_warm_call_allocates_nothing(suite: &Suite) -> Outcome {
     let mut draw = world.draw(suite);
     let mut cases: Vec<Case> = [0..=KIB, 64 * KIB..=2 * MIB]
         .into_iter()
-        .flat_map(|bytes| draw.several(&Form::ALL, suite.cases(28), bytes))
+        .flat_map(|bytes| draw.several(&Form::ALL, suite.cases(2 * Form::ALL.len()), bytes))
         .filter(|case| case.form != Form::Messages)
         .collect();
     cases.push(draw.message(0, 2, 1000));
@@ -123,7 +123,7 @@ fn a_dropped_communicator_leaves_no_thread_or_descriptor(suite: &Suite) -> Outco
     let cycle = |aborts: bool| {
         for setup in suite.linked_and_networked(3) {
             let world = setup.connect();
-            let cases = world.draw(suite).several(&Form::ALL, 14, KIB..=256 * KIB);
+            let cases = world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=256 * KIB);
             let stages = world.stages(&cases);
             world.each(|player| stages[player.index].load(&cases).verify(player));
             if aborts {

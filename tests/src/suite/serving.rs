@@ -165,7 +165,7 @@ fn a_job_grows_by_an_id(suite: &Suite) -> Outcome {
         });
         assert!(larger.iter().all(|each| each.admitted() == [Rank(1)] && each.parent_ranks().is_none()));
         let larger = World::new(larger, None, false);
-        larger.verify(&larger.draw(suite).several(&Form::ALL, 14, KIB..=64 * KIB));
+        larger.verify(&larger.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=64 * KIB));
         world.each(|player| barrier(player).unwrap());
     }
     Ok(())
@@ -195,7 +195,7 @@ fn a_replacement_takes_its_place_at_the_root_address(suite: &Suite) -> Outcome {
         }
     }
     let world = World::new(job, None, false);
-    world.verify(&world.draw(suite).several(&Form::ALL, 14, KIB..=64 * KIB));
+    world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=64 * KIB));
     Ok(())
 }
 

@@ -34,7 +34,7 @@ fn need_host(suite: &Suite, why: &str) -> Outcome {
 }
 
 fn exercise(suite: &Suite, world: &World) {
-    world.verify(&world.draw(suite).several(&Form::ALL, 14, KIB..=MIB));
+    world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), KIB..=MIB));
 }
 
 fn two_threads_on_one_communicator_are_ordered_or_refused(suite: &Suite) -> Outcome {

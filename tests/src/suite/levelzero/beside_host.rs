@@ -57,8 +57,8 @@ pub fn host_ranks_and_tiles_share_a_job(suite: &Suite) -> Outcome {
         assert_eq!((link(0, 1), link(1, 2)), (LinkKind::Network, LinkKind::SharedMemory));
         assert!(link(0, 3) != LinkKind::Network && world.players[0].network().is_some());
         let mut draw = world.draw(suite);
-        world.verify(&draw.several(&Form::ALL, 28, 0..=64 * KIB));
-        world.verify(&draw.several(&Form::ALL, suite.cases(28), 64 * KIB..=2 * MIB));
+        world.verify(&draw.several(&Form::ALL, 2 * Form::ALL.len(), 0..=64 * KIB));
+        world.verify(&draw.several(&Form::ALL, suite.cases(2 * Form::ALL.len()), 64 * KIB..=2 * MIB));
     }
     Ok(())
 }

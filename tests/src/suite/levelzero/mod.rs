@@ -94,6 +94,7 @@ fn with_a_file_each(suite: &Suite, variable: &str, body: impl Fn(PathBuf)) -> Ou
 fn the_kernel_compiles(suite: &Suite) -> Outcome {
     need_level_zero(suite)?;
     let world = suite.setup(1).connect();
-    world.verify(&world.draw(suite).several(&crate::model::Form::ALL, 14, 0..=super::KIB));
+    let forms = crate::model::Form::ALL;
+    world.verify(&world.draw(suite).several(&forms, forms.len(), 0..=super::KIB));
     Ok(())
 }

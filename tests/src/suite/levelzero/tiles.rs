@@ -98,7 +98,7 @@ pub fn tiles_are_devices_under_every_hierarchy_and_mask(suite: &Suite) -> Outcom
             let is_known = from_sees.contains(&to) || to_sees.contains(&from) || from / 2 == to / 2;
             if is_known { in_matrix(from, to) } else { LinkKind::Pcie.into() }
         });
-        world.verify(&world.draw(suite).several(&Form::ALL, 14, 0..=256 * KIB));
+        world.verify(&world.draw(suite).several(&Form::ALL, Form::ALL.len(), 0..=256 * KIB));
     })
 }
 
