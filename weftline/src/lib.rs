@@ -44,9 +44,9 @@ pub use launcher::Launch;
 pub use networks::networks;
 pub use registry::{load_plugin, plugin_paths, register_backend, register_provider};
 pub use weftline_collectives::{
-    Algorithms, AllToAllCounts, AllToAllLayout, Buffer, Buffers, Communicator, Completion, DeviceCounts,
-    ExpertIndex, ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, MAX_RANKS, Model, Operation,
-    RankState, RankStatus, RawRegion, RecordedCall, Reduction, Region, Registration, Report, RmsNorm,
+    Algorithms, AllToAllLayout, Buffer, Buffers, Communicator, Completion, DeviceCounts, ExpertIndex,
+    ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, MAX_RANKS, Model, Operation, RankState,
+    RankStatus, RawRegion, RecordedCall, Reduction, Region, Registration, Report, RmsNorm,
     STATUS_SOCKET_PREFIX, Scale, UniqueId, Window, explain, tuning,
 };
 pub use weftline_hal_core::{

@@ -1,16 +1,5 @@
 //! How a collective's buffers divide among the ranks. All counts and offsets are in elements.
 
-/// What one rank sends and receives in [`Operation::all_to_all_uneven`](super::Operation::all_to_all_uneven).
-///
-/// Each list has one entry per rank. The parts follow each other in rank order, and fill their buffer.
-#[derive(Clone, Copy, Debug)]
-pub struct AllToAllCounts<'a> {
-    /// The number of elements for each rank.
-    pub send: &'a [usize],
-    /// The number of elements from each rank.
-    pub receive: &'a [usize],
-}
-
 /// Where one rank's parts lie in [`Operation::all_to_all_at`](super::Operation::all_to_all_at).
 ///
 /// Each list has one entry per rank. The parts may be in any order, with gaps between them.
@@ -36,12 +25,6 @@ pub(super) enum Division<'a> {
         counts: [&'a [usize]; 2],
         offsets: Option<[&'a [usize]; 2]>,
     },
-}
-
-impl<'a> From<AllToAllCounts<'a>> for Division<'a> {
-    fn from(counts: AllToAllCounts<'a>) -> Self {
-        Self::Pairs { counts: [counts.send, counts.receive], offsets: None }
-    }
 }
 
 impl<'a> From<AllToAllLayout<'a>> for Division<'a> {

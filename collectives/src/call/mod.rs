@@ -21,7 +21,7 @@ use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Address, Rank};
 
 pub use self::buffers::Buffers;
-pub use self::division::{AllToAllCounts, AllToAllLayout};
+pub use self::division::AllToAllLayout;
 pub(crate) use self::lower::LaunchBuilder;
 pub use self::norm::{RmsNorm, Scale};
 pub use self::operation::{Operation, Reduction};

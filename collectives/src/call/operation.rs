@@ -8,7 +8,7 @@ use weftline_hal_core::plan::Direction;
 use weftline_hal_core::{Address, Collective, DataType, Element, Operator, Rank};
 
 use super::Buffers;
-use super::division::{AllToAllCounts, AllToAllLayout, Division};
+use super::division::{AllToAllLayout, Division};
 use super::norm::NormArguments;
 use super::routed::Routed;
 use crate::bootstrap::FOR_EVER;
@@ -213,10 +213,11 @@ impl<'a> Operation<'a> {
         Self::moving(Collective::AllToAll, buffers, Rank(0), Division::Even)
     }
 
-    /// [`Self::all_to_all`] with a count for each peer and direction, like `MPI_Alltoallv` on packed buffers. In
-    /// place, the two lists must be equal.
-    pub fn all_to_all_uneven(buffers: Buffers<'a>, counts: AllToAllCounts<'a>) -> Self {
-        Self::moving(Collective::AllToAll, buffers, Rank(0), counts.into())
+    /// [`Self::all_to_all`] with `send[r]` elements to rank `r` and `receive[r]` from it, packed in rank
+    /// order. In place, the two lists must be equal.
+    pub fn all_to_all_uneven(buffers: Buffers<'a>, send: &'a [usize], receive: &'a [usize]) -> Self {
+        let division = Division::Pairs { counts: [send, receive], offsets: None };
+        Self::moving(Collective::AllToAll, buffers, Rank(0), division)
     }
 
     /// [`Self::all_to_all_uneven`] with each part at an offset of its own. The parts of the output must not overlap.

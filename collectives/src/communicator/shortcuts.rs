@@ -4,7 +4,7 @@
 use weftline_hal_core::{Element, Rank, Result};
 
 use super::{Communicator, Group};
-use crate::call::{AllToAllCounts, AllToAllLayout, Buffers, Operation, Reduction};
+use crate::call::{AllToAllLayout, Buffers, Operation, Reduction};
 use crate::memory::Region;
 
 /// Declares calls that take an input, an output, and then the operation's other arguments.
@@ -31,7 +31,7 @@ impl Communicator {
         all_gather();
         all_gather_uneven(counts: &[usize]);
         all_to_all();
-        all_to_all_uneven(counts: AllToAllCounts<'_>);
+        all_to_all_uneven(send: &[usize], receive: &[usize]);
         all_to_all_at(layout: AllToAllLayout<'_>);
         gather(root: impl Into<Rank>);
         gather_uneven(root: impl Into<Rank>, counts: &[usize]);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use weftline::{
-    Address, Algorithm, AllToAllCounts, AllToAllLayout, Buffers, Builder, Bytes, DataType, ErrorKind, Group,
-    Operation, Operator, Reduction, UniqueId,
+    Address, Algorithm, AllToAllLayout, Buffers, Builder, Bytes, DataType, ErrorKind, Group, Operation,
+    Operator, Reduction, UniqueId,
 };
 
 use super::assert_error;
@@ -95,7 +95,6 @@ fn bad_arguments_write_nothing_and_leave_the_communicator_usable(suite: &Suite) 
     // SAFETY: as above.
     let factor_at = |address| unsafe { Reduction::premultiplied_sum_at(DataType::U32, address) };
     let sum = Operator::Sum;
-    let counts = |send, receive| AllToAllCounts { send, receive };
     let fours_at = |send_offsets, receive_offsets| AllToAllLayout {
         send_counts: &[4, 4],
         send_offsets,
@@ -137,8 +136,8 @@ fn bad_arguments_write_nothing_and_leave_the_communicator_usable(suite: &Suite) 
         ),
         (Operation::scatter_uneven(apart(0, 3), 1, &[3, usize::MAX]), "no buffer can hold"),
         (Operation::reduce_scatter_uneven(apart(8, 8), sum, &[8]), "1 counts for 2 ranks"),
-        (Operation::all_to_all_uneven(apart(8, 8), counts(&[3, 5], &[4, 4])), "sends itself 3"),
-        (Operation::all_to_all_uneven(raw((at(0), 8), (at(0), 6)), counts(&[3, 5], &[3, 3])), "overlap"),
+        (Operation::all_to_all_uneven(apart(8, 8), &[3, 5], &[4, 4]), "sends itself 3"),
+        (Operation::all_to_all_uneven(raw((at(0), 8), (at(0), 6)), &[3, 5], &[3, 3]), "overlap"),
         (Operation::all_to_all_at(apart(8, 8), fours_at(&[0, 5], &[0, 4])), "leaves the input"),
         (Operation::all_to_all_at(apart(8, 8), fours_at(&[0, 4], &[0, 3])), "overlap"),
     ];

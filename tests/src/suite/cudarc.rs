@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use weftline::cuda::OnStream;
-use weftline::{AllToAllCounts, AllToAllLayout, Builder, ErrorKind, Operator};
+use weftline::{AllToAllLayout, Builder, ErrorKind, Operator};
 
 use super::assert_error;
 use super::cuda::need_cuda;
@@ -68,7 +68,6 @@ fn uneven_calls_work_alone_and_in_a_group(suite: &Suite) -> Outcome {
             (communicator.rank().index(), [(); 2].map(|()| context.new_stream().unwrap()));
         let (calls, peer) = (OnStream::new(&communicator, &stream).unwrap(), 1 - me as u32);
         let pairs = [&[1, 2], &[2, 1]][me];
-        let counts = AllToAllCounts { send: pairs, receive: pairs };
         let layout = AllToAllLayout {
             send_counts: &[1, 1],
             send_offsets: &[2, 0],
@@ -120,7 +119,9 @@ fn uneven_calls_work_alone_and_in_a_group(suite: &Suite) -> Outcome {
                     group.scatter_uneven(&input, scattered, 1, &COUNTS);
                     group.all_gather_uneven(&part, everywhere, &COUNTS);
                     group.gather_uneven(&part, gathered, 0, &COUNTS);
-                    group.all_to_all_uneven(&input, packed, counts).all_to_all_at(&input, placed, layout);
+                    group
+                        .all_to_all_uneven(&input, packed, pairs, pairs)
+                        .all_to_all_at(&input, placed, layout);
                     group.receive(received, peer).send(&input, peer);
                     group.all_reduce_in_place(sum, Operator::Sum).broadcast(copy, 1).barrier();
                 });
@@ -130,7 +131,7 @@ fn uneven_calls_work_alone_and_in_a_group(suite: &Suite) -> Outcome {
                 calls.scatter_uneven(&input, scattered, 1, &COUNTS).unwrap();
                 calls.all_gather_uneven(&part, everywhere, &COUNTS).unwrap();
                 calls.gather_uneven(&part, gathered, 0, &COUNTS).unwrap();
-                calls.all_to_all_uneven(&input, packed, counts).unwrap();
+                calls.all_to_all_uneven(&input, packed, pairs, pairs).unwrap();
                 calls.all_to_all_at(&input, placed, layout).unwrap();
                 calls.exchange(&input, peer, received, peer).unwrap();
                 calls.all_reduce_in_place(sum, Operator::Sum).unwrap();

@@ -1,6 +1,6 @@
 //! Calls with a count per rank, and the blocking methods for them.
 
-use weftline::{AllToAllCounts, AllToAllLayout, Buffer, Buffers, DataType, ErrorKind, Operation, Operator};
+use weftline::{AllToAllLayout, Buffer, Buffers, DataType, ErrorKind, Operation, Operator};
 
 use super::assert_error;
 use crate::harness::{Outcome, Suite, tests};
@@ -93,7 +93,7 @@ fn blocking_methods_take_counts(suite: &Suite) -> Outcome {
         player.all_to_all_at(input, six, layout).unwrap();
         assert_eq!(contents(six), [[30, 0, 0, 0, 0, 0], [10, 20, 0, 1, 2, 3]][me]);
         let counts = [&[1, 2], &[2, 1]][me];
-        player.all_to_all_uneven(input, whole, AllToAllCounts { send: counts, receive: counts }).unwrap();
+        player.all_to_all_uneven(input, whole, counts, counts).unwrap();
         assert_eq!(contents(whole), [[1, 10, 20], [2, 3, 30]][me]);
 
         let refusal = player.group([

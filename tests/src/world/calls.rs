@@ -1,6 +1,6 @@
 //! A case as the operations of one rank.
 
-use weftline::{Address, AllToAllCounts, AllToAllLayout, Buffers, Bytes, Operation, Operator, Reduction};
+use weftline::{Address, AllToAllLayout, Buffers, Bytes, Operation, Operator, Reduction};
 
 use crate::model::{Case, Form, Layout};
 
@@ -41,10 +41,7 @@ pub unsafe fn operations<'a>(
         Form::Scatter => Operation::scatter(buffers, root),
         Form::ScatterUneven => Operation::scatter_uneven(buffers, root, &input.counts),
         Form::AllToAll => Operation::all_to_all(buffers),
-        Form::AllToAllUneven => Operation::all_to_all_uneven(
-            buffers,
-            AllToAllCounts { send: &input.counts, receive: &output.counts },
-        ),
+        Form::AllToAllUneven => Operation::all_to_all_uneven(buffers, &input.counts, &output.counts),
         Form::AllToAllAt => Operation::all_to_all_at(
             buffers,
             AllToAllLayout {

@@ -1,7 +1,7 @@
 //! Safe groups of calls on cudarc's slices.
 
 use cudarc::driver::{DevicePtr, DevicePtrMut};
-use weftline_collectives::{AllToAllCounts, AllToAllLayout, Buffers, Group, Operation, Reduction};
+use weftline_collectives::{AllToAllLayout, Buffers, Group, Operation, Reduction};
 use weftline_hal_core::{Address, Element, Rank, Result};
 
 use super::loan::Loan;
@@ -111,7 +111,7 @@ impl<'a> StreamGroup<'a> {
         all_gather();
         all_gather_uneven(counts: &'a [usize]);
         all_to_all();
-        all_to_all_uneven(counts: AllToAllCounts<'a>);
+        all_to_all_uneven(send: &'a [usize], receive: &'a [usize]);
         all_to_all_at(layout: AllToAllLayout<'a>);
         gather(root: impl Into<Rank> + 'a);
         gather_uneven(root: impl Into<Rank> + 'a, counts: &'a [usize]);

@@ -20,9 +20,7 @@ mod loan;
 pub use cudarc;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError};
-use weftline_collectives::{
-    AllToAllCounts, AllToAllLayout, Buffers, Communicator, Completion, Operation, Reduction,
-};
+use weftline_collectives::{AllToAllLayout, Buffers, Communicator, Completion, Operation, Reduction};
 use weftline_hal_core::{Address, Backend, Element, Error, ErrorKind, Rank, Result, Stream};
 use weftline_hal_cuda::CudaBackend;
 
@@ -130,7 +128,7 @@ impl<'a> OnStream<'a> {
         all_gather();
         all_gather_uneven(counts: &[usize]);
         all_to_all();
-        all_to_all_uneven(counts: AllToAllCounts<'_>);
+        all_to_all_uneven(send: &[usize], receive: &[usize]);
         all_to_all_at(layout: AllToAllLayout<'_>);
         gather(root: impl Into<Rank>);
         gather_uneven(root: impl Into<Rank>, counts: &[usize]);

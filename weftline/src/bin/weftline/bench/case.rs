@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use weftline::{
-    Address, AllToAllCounts, Buffers, Bytes, Collective, Communicator, DataType, Group, Operation, Operator,
-    Reduction, Result, Stream,
+    Address, Buffers, Bytes, Collective, Communicator, DataType, Group, Operation, Operator, Reduction,
+    Result, Stream,
 };
 
 use super::data::{self, Values};
@@ -119,9 +119,7 @@ impl Case {
             Collective::Gather => Operation::gather(buffers(), self.root),
             Collective::Scatter => Operation::scatter(buffers(), self.root),
             Collective::AllToAll => match &self.shares {
-                Some(Shares { counts, .. }) => {
-                    Operation::all_to_all_uneven(buffers(), AllToAllCounts { send: counts, receive: counts })
-                }
+                Some(Shares { counts, .. }) => Operation::all_to_all_uneven(buffers(), counts, counts),
                 None => Operation::all_to_all(buffers()),
             },
             Collective::Broadcast => Operation::broadcast(buffers(), self.root),
