@@ -3,7 +3,7 @@
 
 mod command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::command::{PROGRAM, json, weftline};
 
@@ -58,6 +58,59 @@ fn bench_checks_each_call_of_a_group_in_each_checked_iteration() {
             results.iter().all(|row| row["wrong"] == 0 && row["time_us"].as_f64() > Some(0.0)),
             "{report}"
         );
+    }
+}
+
+/// The value of `field` in each row, all of which must be timed and right.
+fn column(report: &Value, field: &str) -> Value {
+    let results = report["results"].as_array().unwrap();
+    for row in results {
+        assert!(row["wrong"] == 0 && row["blocks"].as_u64() > Some(0), "{row}");
+        for figure in ["time_us", "algbw_gbs", "busbw_gbs", "p50_us", "p90_us", "p99_us"] {
+            assert!(row[figure].as_f64() > Some(0.0), "{row}");
+        }
+    }
+    results.iter().map(|row| row[field].clone()).collect()
+}
+
+#[test]
+fn bench_checks_the_fused_norm_in_every_type_and_form() {
+    for flags in ["-R 0", "-R 1 --fp8 -c 2", "-R 2 -m 3 --threads", "--net tcp --net-only"] {
+        let shapes = "-d all --width 1001,4096 --tokens 1,70";
+        let report = json(&format!("bench all_reduce_rmsnorm --ranks 3 {shapes} -n 2 -w 1 {flags}"), &[]);
+        assert_eq!(report["op"], "all_reduce_rmsnorm");
+        assert_eq!(column(&report, "tokens"), json!([1, 70].repeat(6)));
+        assert_eq!(column(&report, "width"), json!([1001, 1001, 4096, 4096].repeat(3)));
+        assert_eq!(column(&report, "type"), json!([["f16"; 4], ["bf16"; 4], ["f32"; 4]].concat()));
+        assert_eq!(report["results"][0]["in_place"].is_null(), flags.contains("--fp8"));
+    }
+}
+
+#[test]
+fn bench_checks_dispatch_and_combine_each_and_together() {
+    for flags in [
+        "--experts 7 --top-k 3 --width 100 -c 3",
+        "--width 256 --fp8 -R 1",
+        "--experts 2 --width 64 -R 2 --threads",
+        "--experts 16 --width 128 --fp8 --net tcp --net-only",
+    ] {
+        let report = json(&format!("bench moe --ranks 3 -d all --tokens 1,50 -n 2 -w 1 {flags}"), &[]);
+        assert_eq!(report["op"], "moe");
+        assert_eq!(column(&report, "phase"), json!(["dispatch", "combine", "both"].repeat(6)));
+        assert_eq!(column(&report, "tokens"), json!([1, 1, 1, 50, 50, 50].repeat(3)));
+    }
+}
+
+#[test]
+fn bench_turns_sizes_into_whole_tokens() {
+    let report = json("bench all_reduce_rmsnorm -d bf16 --width 1000 -e 16K -n 1", &[]);
+    assert_eq!(column(&report, "bytes"), json!([2000, 4000, 8000, 16000]));
+    let end = weftline("bench moe -d bf16 -b 32K -e 32K -n 1".split(' '), &[]);
+    let row = end.stdout.lines().find(|line| line.ends_with("both")).expect(&end.stderr);
+    let words = Vec::from_iter(row.split_whitespace());
+    assert_eq!((words[0], &words[17..19]), ("28672", ["2", "7168"].as_slice()), "{row}");
+    for words in ["8 of 256 experts", "blocks", "0 OK"] {
+        assert!(end.stdout.contains(words), "{words} is not in {}", end.stdout);
     }
 }
 
@@ -116,6 +169,20 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("bench all_reduce -d f128", "bf16"),
         ("bench all_reduce -o xor", "prod"),
         ("bench broadcast --ranks 2 -r 2", "out of range"),
+        ("bench dispatch", "moe"),
+        ("bench alltoall_counted", "alltoallv"),
+        ("bench all_reduce --fp8", "only for all_reduce_rmsnorm and moe"),
+        ("bench all_reduce_rmsnorm --top-k 2", "only for moe"),
+        ("bench all_reduce_rmsnorm --width 0", "--width"),
+        ("bench all_reduce_rmsnorm --width 32769", "at most 32768"),
+        ("bench all_reduce_rmsnorm --tokens 4 -e 1M", "cannot be used with"),
+        ("bench all_reduce_rmsnorm -d i32", "bf16"),
+        ("bench all_reduce_rmsnorm -o max", "but sum"),
+        ("bench moe --experts 4 --top-k 5", "5 of 4"),
+        ("bench moe --experts 1025", "1024"),
+        ("bench moe --fp8 --width 100", "multiple of 128"),
+        ("bench moe --width 1", "--tokens"),
+        ("bench moe -m 2", "group"),
         ("run -n 0 -- true", "at least 1"),
         ("run -n 2", "COMMAND"),
     ] {

@@ -74,11 +74,13 @@ fn print(text: &str) -> Result<()> {
 
 /// The operation called `name`, which must be among the `allowed`.
 fn one_of(allowed: &[Collective], name: &str) -> Result<Collective> {
-    name.parse().ok().filter(|found| allowed.contains(found)).ok_or_else(|| {
-        let names = Vec::from_iter(allowed.iter().map(|each| each.name()));
-        Error::invalid(format!("unknown operation {name:?}"))
-            .with_hint(format!("use one of {}", names.join(", ")))
-    })
+    let unknown = || unknown_operation(name, &Vec::from_iter(allowed.iter().map(|each| each.name())));
+    name.parse().ok().filter(|found| allowed.contains(found)).ok_or_else(unknown)
+}
+
+fn unknown_operation(name: &str, known: &[&str]) -> Error {
+    Error::invalid(format!("unknown operation {name:?}"))
+        .with_hint(format!("use one of {}", known.join(", ")))
 }
 
 fn start_logging() -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use weftline::hal::memory::Memory;
 use weftline::{
     Address, Buffers, Bytes, Communicator, DataType, Error, ErrorKind, Operation, Operator, Result, Stream,
 };
@@ -14,7 +15,7 @@ pub struct Storage<'a> {
 }
 
 /// Elements cross to and from the device in batches of this many bytes.
-const BATCH: usize = 1 << 22;
+pub const BATCH: usize = 1 << 22;
 
 impl<'a> Storage<'a> {
     pub fn new(communicator: &'a Communicator, size: Bytes, registration: u8) -> Result<Self> {
@@ -41,13 +42,17 @@ impl<'a> Storage<'a> {
         Ok(Self { communicator, address, _owner: owner })
     }
 
+    pub fn memory(&self) -> &dyn Memory {
+        self.communicator.device().memory()
+    }
+
     /// Replaces `figures` with their sums over all ranks.
     ///
     /// # Safety
     /// The figures must fit in the storage, no call may be using the storage, and the stream must be a live one of
     /// the rank's.
     pub unsafe fn add_up(&self, figures: &mut [f64], stream: Stream) -> Result<()> {
-        let (memory, side) = (self.communicator.device().memory(), (self.address, figures.len()));
+        let (memory, side) = (self.memory(), (self.address, figures.len()));
         // SAFETY: the caller's promise.
         unsafe {
             memory.write(self.address, bytemuck::cast_slice(figures))?;
@@ -86,12 +91,7 @@ impl<'a> Storage<'a> {
         for first in (0..count).step_by(BATCH / width) {
             encode(&mut batch, first..count.min(first + BATCH / width), width, &bits);
             // SAFETY: the caller's promise.
-            unsafe {
-                self.communicator
-                    .device()
-                    .memory()
-                    .write(self.address + offset + Bytes(first * width), &batch)
-            }?;
+            unsafe { self.memory().write(self.address + offset + Bytes(first * width), &batch) }?;
         }
         Ok(())
     }
@@ -110,20 +110,31 @@ impl<'a> Storage<'a> {
         let (mut expected, mut found, mut wrong) = (Vec::new(), Vec::new(), 0);
         for first in (0..count).step_by(BATCH / width) {
             encode(&mut expected, first..count.min(first + BATCH / width), width, &bits);
-            found.resize(expected.len(), 0);
             // SAFETY: the caller's promise.
-            unsafe {
-                self.communicator
-                    .device()
-                    .memory()
-                    .read(self.address + offset + Bytes(first * width), &mut found)
-            }?;
-            if found != expected {
-                wrong +=
-                    found.chunks(width).zip(expected.chunks(width)).filter(|(a, b)| a != b).count() as u64;
-            }
+            wrong +=
+                unsafe { self.count_unlike(offset + Bytes(first * width), &expected, width, &mut found) }?;
         }
         Ok(wrong)
+    }
+
+    /// How many elements of `width` bytes, from `offset` on, differ from those `expected`. They are read into `found`.
+    ///
+    /// # Safety
+    /// As for [`Self::fill`].
+    pub unsafe fn count_unlike(
+        &self,
+        offset: Bytes,
+        expected: &[u8],
+        width: usize,
+        found: &mut Vec<u8>,
+    ) -> Result<u64> {
+        found.resize(expected.len(), 0);
+        // SAFETY: the caller's promise.
+        unsafe { self.memory().read(self.address + offset, found) }?;
+        if found == expected {
+            return Ok(0);
+        }
+        Ok(found.chunks(width).zip(expected.chunks(width)).filter(|(a, b)| a != b).count() as u64)
     }
 }
 

@@ -47,9 +47,21 @@ fn scramble(mut word: u64) -> u64 {
     word ^ word >> 31
 }
 
+/// Word `index` of the random sequence that `seed` names.
+#[inline]
+pub fn random(seed: u64, index: usize) -> u64 {
+    scramble(scramble(seed).wrapping_add(index as u64))
+}
+
+/// A number from -1 up to 1, made of [`random`]'s word.
+#[inline]
+pub fn fraction(seed: u64, index: usize) -> f32 {
+    (random(seed, index).cast_signed() >> 40) as f32 / (1 << 23) as f32
+}
+
 /// A number below `bound`, from the low half of `word`.
 #[inline]
-fn below(bound: u64, word: u64) -> u64 {
+pub fn below(bound: u64, word: u64) -> u64 {
     ((word & 0xffff_ffff) * bound) >> 32
 }
 
@@ -83,7 +95,7 @@ impl<'a> Values<'a> {
 
     /// Never 0 from a contributor, so that a dropped contribution shows.
     #[inline]
-    fn integer(&self, rank: u32, index: usize) -> i64 {
+    pub fn integer(&self, rank: u32, index: usize) -> i64 {
         let Case { ranks, operator, data_type, .. } = *self.case;
         if self.contributors < ranks
             && (rank + below(ranks.into(), self.random(ranks, index)) as u32) % ranks >= self.contributors

@@ -2,55 +2,82 @@
 
 mod case;
 mod data;
+mod inference;
 mod measure;
+mod moe;
+mod pattern;
 mod report;
+mod rmsnorm;
+mod routing;
+mod rows;
 mod shares;
+mod timer;
 
 use std::process::ExitCode;
 
 use weftline::{Algorithms, Builder, Bytes, Collective, DataType, Error, Operator, Result};
 
 pub use self::case::Case;
+use self::inference::LayerArguments;
 use self::report::Report;
+use self::timer::Timer;
 use crate::job::Job;
 
 /// More sizes than this are taken for a mistake in `-i`.
 const MOST_SIZES: usize = 100_000;
 
-#[derive(Clone, Copy)]
-struct Op {
-    collective: Collective,
-    /// Whether it is `alltoallv`.
-    is_uneven: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Op {
+    Plain(Collective),
+    AllToAllUneven,
+    RmsNorm,
+    /// Dispatch and combine.
+    Moe,
 }
 
 impl Op {
+    const ALL: [Self; 13] = [
+        Self::Plain(Collective::AllReduce),
+        Self::Plain(Collective::AllGather),
+        Self::Plain(Collective::ReduceScatter),
+        Self::Plain(Collective::Broadcast),
+        Self::Plain(Collective::Reduce),
+        Self::Plain(Collective::AllToAll),
+        Self::Plain(Collective::Gather),
+        Self::Plain(Collective::Scatter),
+        Self::Plain(Collective::Barrier),
+        Self::Plain(Collective::SendRecv),
+        Self::AllToAllUneven,
+        Self::RmsNorm,
+        Self::Moe,
+    ];
+
     fn parse(name: &str) -> Result<Self> {
-        if ["alltoallv", "alltoalluneven"]
-            .contains(&&*name.trim().to_ascii_lowercase().replace(['-', '_'], ""))
-        {
-            return Ok(Self { collective: Collective::AllToAll, is_uneven: true });
-        }
-        let timed = Vec::from_iter(
-            Collective::ALL
-                .iter()
-                .copied()
-                .filter(|each| ![Collective::Put, Collective::Signal].contains(each)),
-        );
-        let collective = crate::one_of(&timed, name)
-            .map_err(|error| format!("{error}, alltoallv"))
-            .map_err(Error::invalid)?;
-        Ok(Self { collective, is_uneven: false })
+        let found = match &*name.trim().to_ascii_lowercase().replace(['-', '_'], "") {
+            "alltoallv" | "alltoalluneven" => Some(Self::AllToAllUneven),
+            "allreducermsnorm" => Some(Self::RmsNorm),
+            "moe" => Some(Self::Moe),
+            _ => name.parse().ok().map(Self::Plain),
+        };
+        found
+            .filter(|found| Self::ALL.contains(found))
+            .ok_or_else(|| crate::unknown_operation(name, &Self::ALL.map(Self::name)))
     }
 
     fn name(self) -> &'static str {
-        if self.is_uneven { "alltoallv" } else { self.collective.name() }
+        match self {
+            Self::Plain(collective) => collective.name(),
+            Self::AllToAllUneven => "alltoallv",
+            Self::RmsNorm => Collective::AllReduceRmsNorm.name(),
+            Self::Moe => "moe",
+        }
     }
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, alltoallv, gather, scatter, sendrecv or barrier
+    /// all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, alltoallv, gather, scatter, sendrecv, barrier,
+    /// all_reduce_rmsnorm or moe
     #[arg(value_parser = Op::parse)]
     op: Op,
     #[command(flatten)]
@@ -108,6 +135,8 @@ pub struct Arguments {
     #[arg(short = 'R', long, alias = "local_register", value_name = "N", default_value_t = 0,
         value_parser = clap::value_parser!(u8).range(0..=2))]
     local_register: u8,
+    #[command(flatten)]
+    layer: LayerArguments,
 }
 
 /// One value, or every one.
@@ -150,7 +179,7 @@ impl Arguments {
         if first > last {
             return Err(Error::invalid(format!("the smallest size, {first}, is above the largest, {last}")));
         }
-        if self.op.collective == Collective::Barrier {
+        if self.op == Op::Plain(Collective::Barrier) {
             return Ok(vec![Bytes(0)]);
         }
         let next = |size: &Bytes| match (self.stepfactor, self.stepbytes) {
@@ -169,6 +198,7 @@ impl Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
+    inference::check(arguments)?;
     let (sizes, ranks) = (arguments.sizes()?, arguments.job.settle()?);
     if let Some(root) = arguments.root.0.filter(|&root| root >= ranks.count) {
         return Err(Error::invalid(format!(
@@ -180,7 +210,12 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         arguments.algo.into_iter().fold(Builder::new(), Builder::algorithms),
         |communicator, is_thread| {
             let mut report = Report::new(arguments, communicator, is_thread);
-            measure::all(arguments, &sizes, communicator, &mut report)?;
+            let timer = Timer::new(arguments, communicator)?;
+            match arguments.op {
+                Op::Plain(collective) => measure::all(&timer, collective, &sizes, &mut report),
+                Op::AllToAllUneven => measure::all(&timer, Collective::AllToAll, &sizes, &mut report),
+                Op::RmsNorm | Op::Moe => inference::all(&timer, &sizes, &mut report),
+            }?;
             report.finish()
         },
     )

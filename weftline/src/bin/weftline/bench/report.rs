@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use weftline::hal::links::LinkKind;
-use weftline::{Algorithm, Communicator, DataType, Error, Operator, Rank, Result};
+use weftline::{Algorithm, Bytes, Communicator, DataType, Error, Operator, Rank, Result};
 
-use super::Arguments;
-use super::case::Case;
+use super::{Arguments, Op};
 use crate::print;
 
 pub const PERCENTILES: [usize; 3] = [50, 90, 99];
@@ -19,6 +18,53 @@ pub struct Measurement {
     pub percentiles: Option<[f64; 3]>,
     /// `None` if nothing was checked.
     pub wrong: Option<u64>,
+    /// The most workers in one of this rank's launches. On a GPU they are thread blocks.
+    pub workers: u32,
+}
+
+/// What a row of the table measured.
+pub struct Label {
+    pub size: Bytes,
+    pub count: usize,
+    pub data_type: DataType,
+    pub operator: Option<Operator>,
+    pub root: Option<u32>,
+    pub algorithm: Option<Algorithm>,
+    pub predicted: Option<Duration>,
+    /// The ratio of bus bandwidth to algorithm bandwidth.
+    pub bus_factor: f64,
+    pub layer: Option<Layer>,
+}
+
+/// The shape of an operation of inference.
+#[derive(Clone, Copy, Serialize)]
+pub struct Layer {
+    pub tokens: usize,
+    pub width: usize,
+    pub fp8: bool,
+    #[serde(flatten)]
+    pub experts: Option<ExpertsLayer>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct ExpertsLayer {
+    pub phase: Phase,
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+/// The calls of one iteration of `moe`.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Phase {
+    Dispatch,
+    Combine,
+    Both,
+}
+
+impl Phase {
+    pub const ALL: [Self; 3] = [Self::Dispatch, Self::Combine, Self::Both];
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -27,6 +73,7 @@ struct Figures {
     algbw_gbs: f64,
     busbw_gbs: f64,
     wrong: Option<u64>,
+    blocks: u32,
 }
 
 /// The figures at the top are those out of place, except that `wrong` counts both forms.
@@ -37,7 +84,9 @@ struct Row {
     r#type: DataType,
     redop: Option<Operator>,
     root: Option<u32>,
-    algo: Algorithm,
+    algo: Option<Algorithm>,
+    #[serde(flatten)]
+    layer: Option<Layer>,
     /// The model's time for one staged call.
     predicted_us: Option<f64>,
     #[serde(flatten)]
@@ -96,6 +145,18 @@ impl Report {
         }
         let whose = ["rank 0's", "the ranks' mean", "the ranks' least", "the ranks' greatest"];
         heading += &format!("; times are per call, and {}", whose[usize::from(arguments.average)]);
+        let quantised = if arguments.layer.fp8 { ", quantised to f8e4m3" } else { "" };
+        let (experts, top_k) = arguments.layer.experts();
+        let mut layer_columns = format!(" {:>7} {:>6} {:>6}", "tokens", "width", "blocks");
+        match arguments.op {
+            Op::RmsNorm => heading += &format!("\n# With a residual{quantised}"),
+            Op::Moe => {
+                heading +=
+                    &format!("\n# Each token goes to {top_k} of {experts} experts at random{quantised}");
+                layer_columns += &format!(" {:>8}", "phase");
+            }
+            Op::Plain(_) | Op::AllToAllUneven => layer_columns.clear(),
+        }
         if topology.ranks().skip(1).any(|rank| topology.link(Rank(0), rank).kind == LinkKind::SameDevice) {
             heading +=
                 "\n# Ranks share a GPU, so these times measure the protocol and the kernel, not a link.";
@@ -113,7 +174,7 @@ impl Report {
         );
         let percentiles = PERCENTILES.map(|percent| format!(" {:>10}", format!("p{percent}"))).concat();
         heading += &format!(
-            "\n#{:>11} {:>12} {:>7} {:>7} {:>5} {:>12} {columns} {columns}{percentiles}",
+            "\n#{:>11} {:>12} {:>7} {:>7} {:>5} {:>12} {columns} {columns}{percentiles}{layer_columns}",
             "size", "count", "type", "redop", "root", "algo"
         );
         heading += &format!(
@@ -129,26 +190,27 @@ impl Report {
 
     pub fn add(
         &mut self,
-        case: &Case,
-        (algo, predicted): (Algorithm, Option<Duration>),
+        label: Label,
         out_of_place: Measurement,
         in_place: Option<Measurement>,
     ) -> Result<()> {
-        let bytes = case.size().0;
-        let figures = |Measurement { seconds, wrong, .. }| {
+        let bytes = label.size.0;
+        let figures = |Measurement { seconds, wrong, workers, .. }| {
             let algbw_gbs = bytes as f64 / seconds / 1e9;
-            Figures { time_us: seconds * 1e6, algbw_gbs, busbw_gbs: algbw_gbs * case.bus_factor(), wrong }
+            let busbw_gbs = algbw_gbs * label.bus_factor;
+            Figures { time_us: seconds * 1e6, algbw_gbs, busbw_gbs, wrong, blocks: workers }
         };
         let [p50_us, p90_us, p99_us] =
             out_of_place.percentiles.unwrap_or_default().map(|seconds| seconds * 1e6);
         let mut row = Row {
             bytes,
-            count: case.count,
-            r#type: case.data_type,
-            redop: case.collective.reduces().then_some(case.operator),
-            root: case.collective.is_rooted().then_some(case.root),
-            algo,
-            predicted_us: predicted.map(|time| time.as_secs_f64() * 1e6),
+            count: label.count,
+            r#type: label.data_type,
+            redop: label.operator,
+            root: label.root,
+            algo: label.algorithm,
+            layer: label.layer,
+            predicted_us: label.predicted.map(|time| time.as_secs_f64() * 1e6),
             figures: figures(out_of_place),
             p50_us,
             p90_us,
@@ -193,18 +255,24 @@ impl Report {
 impl Row {
     fn line(&self) -> String {
         let columns = |figures: Option<Figures>| match figures {
-            Some(Figures { time_us, algbw_gbs, busbw_gbs, wrong }) => {
+            Some(Figures { time_us, algbw_gbs, busbw_gbs, wrong, .. }) => {
                 let wrong = wrong.map_or("N/A".into(), |wrong| wrong.to_string());
                 format!("{time_us:10.2} {algbw_gbs:8.2} {busbw_gbs:8.2} {wrong:>6}")
             }
             None => format!("{0:>10} {0:>8} {0:>8} {0:>6}", "N/A"),
         };
-        let Self { bytes, count, r#type, algo, p50_us, p90_us, p99_us, .. } = self;
+        let Self { bytes, count, r#type, p50_us, p90_us, p99_us, .. } = self;
         let (redop, root) = (self.redop.map_or("none", Operator::name), self.root.map_or(-1, i64::from));
-        format!(
+        let algo = self.algo.map_or("none", Algorithm::name);
+        let mut line = format!(
             "{bytes:12} {count:12} {type:>7} {redop:>7} {root:5} {algo:>12} {} {} {p50_us:10.2} {p90_us:10.2} {p99_us:10.2}",
             columns(Some(self.figures)),
             columns(self.in_place)
-        )
+        );
+        if let Some(Layer { tokens, width, experts, .. }) = self.layer {
+            line += &format!(" {tokens:7} {width:6} {:6}", self.figures.blocks);
+            line.extend(experts.map(|experts| format!(" {:>8}", experts.phase)));
+        }
+        line
     }
 }
