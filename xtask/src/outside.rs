@@ -110,7 +110,7 @@ fn features(_: &Path) -> Result<()> {
 }
 
 fn examples(_: &Path) -> Result<()> {
-    for name in ["all_reduce", "data_parallel", "lost_rank"] {
+    for name in ["all_reduce", "data_parallel", "inference", "lost_rank"] {
         let example = shell::program(name)?;
         shell::run(weftline()?.args(["run", "-n", "3", "--"]).arg(example))?;
     }
