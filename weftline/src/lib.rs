@@ -38,6 +38,11 @@ pub mod topology;
 #[doc = include_str!("../../docs/hal.md")]
 struct HalPage;
 
+/// Makes the programs in `docs/inference.md` tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/inference.md")]
+struct InferencePage;
+
 pub use builder::Builder;
 pub use discovery::{backend, backend_from_env, backends};
 pub use launcher::Launch;
