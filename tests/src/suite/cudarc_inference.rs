@@ -55,8 +55,8 @@ impl Client {
         values
     }
 
-    fn read_codes(&self, slice: &CudaSlice<F8E4M3>) -> Vec<f32> {
-        self.read(slice).into_iter().map(F8E4M3::to_f32).collect()
+    fn read_codes(&self, slice: &CudaSlice<u8>) -> Vec<f32> {
+        self.read(slice).into_iter().map(|code| F8E4M3(code).to_f32()).collect()
     }
 }
 
@@ -77,7 +77,7 @@ fn the_fused_norm_works_in_every_form(suite: &Suite) -> Outcome {
         assert_eq!(client.read(&residual), [-1.0, -1.0, 1.0, -1.0]);
         assert_eq!(client.read(&data), [-4.0, -2.0, 4.0, -2.0]);
 
-        let (mut codes, mut scales) = (client.slice(&[F8E4M3(0); 4]), client.slice(&[0.0; 2]));
+        let (mut codes, mut scales) = (client.slice(&[0; 4]), client.slice(&[0.0; 2]));
         let quarter = client.slice(&[0.25]);
         for (scale, factor) in
             [(Scale::fixed(0.5), 2.0), (Scale::at(&quarter), 4.0), (Scale::per_row(&mut scales), 64.0)]
@@ -131,7 +131,7 @@ fn a_dispatch_quantises(suite: &Suite) -> Outcome {
         let experts = client.communicator.experts::<f32>(ExpertShape::new(2, 1, 128, 1).fp8()).unwrap();
         let peer = 1 - client.rank;
         let token = client.slice(&[[7.0, -3.5], [-14.0, 7.0]][client.rank].repeat(64));
-        let (mut codes, mut scales) = (client.slice(&[F8E4M3(0); 128]), client.slice(&[0.0]));
+        let (mut codes, mut scales) = (client.slice(&[0; 128]), client.slice(&[0.0]));
         let mut counts = client.slice(&[0]);
         let rows = ExpertRows::fp8(&mut codes, &mut scales, &mut counts);
         calls.dispatch(&experts, &token, &client.slice(&[peer as i32]), rows).unwrap();

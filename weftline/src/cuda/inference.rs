@@ -28,6 +28,13 @@ unsafe impl<T: Element> Region for Lent<'_, T> {
     }
 }
 
+impl<'a> Lent<'a, u8> {
+    /// cudarc cannot allocate our 8-bit floats, so calls write them to bytes.
+    fn into_fp8(self) -> Lent<'a, F8E4M3> {
+        Lent(self.0, PhantomData)
+    }
+}
+
 /// Any of cudarc's slices and views, for a call to read.
 trait Source<T> {
     fn lend_to<'a>(&'a self, calls: &'a OnStream<'_>) -> Result<Lent<'a, T>>;
@@ -127,7 +134,7 @@ pub struct ExpertRows<'a, T> {
 
 enum RowsKind<'a, T> {
     Plain(&'a mut dyn Target<T>),
-    Quantised { rows: &'a mut dyn Target<F8E4M3>, scales: &'a mut dyn Target<f32> },
+    Quantised { rows: &'a mut dyn Target<u8>, scales: &'a mut dyn Target<f32> },
 }
 
 impl<'a, T: Element> ExpertRows<'a, T> {
@@ -139,9 +146,9 @@ impl<'a, T: Element> ExpertRows<'a, T> {
         Self { rows: RowsKind::Plain(rows), counts }
     }
 
-    /// The same for a handle that quantises, with a scale for each 128 elements.
+    /// The same for a handle that quantises, with a scale for each 128 elements. `rows` gets the bits of [`F8E4M3`]s.
     pub fn fp8(
-        rows: &'a mut (impl DevicePtrMut<F8E4M3> + Tracked),
+        rows: &'a mut (impl DevicePtrMut<u8> + Tracked),
         scales: &'a mut (impl DevicePtrMut<f32> + Tracked),
         counts: &'a mut (impl DevicePtrMut<i32> + Tracked),
     ) -> Self {
@@ -158,7 +165,7 @@ impl<'a, T: Element> ExpertRows<'a, T> {
         match self.rows {
             RowsKind::Plain(rows) => queue(root::ExpertRows::new(&mut rows.lend_mut_to(calls)?, counts)),
             RowsKind::Quantised { rows, scales } => {
-                let (rows, scales) = (&mut rows.lend_mut_to(calls)?, &mut scales.lend_mut_to(calls)?);
+                let (rows, scales) = (&mut rows.lend_mut_to(calls)?.into_fp8(), &mut scales.lend_mut_to(calls)?);
                 queue(root::ExpertRows::fp8(rows, scales, counts))
             }
         }
@@ -212,15 +219,15 @@ impl OnStream<'_> {
         norm.lend(self, |norm| self.queue_lent(Operation::all_reduce_rmsnorm(Buffers::in_place(data), norm)))
     }
 
-    /// Queues [`Operation::all_reduce_rmsnorm_fp8`].
+    /// Queues [`Operation::all_reduce_rmsnorm_fp8`]. `output` gets the bits of [`F8E4M3`] elements.
     pub fn all_reduce_rmsnorm_fp8<T: Element>(
         &self,
         input: &(impl DevicePtr<T> + Tracked),
         norm: RmsNorm<'_, T>,
-        output: &mut (impl DevicePtrMut<F8E4M3> + Tracked),
+        output: &mut (impl DevicePtrMut<u8> + Tracked),
         scale: Scale<'_>,
     ) -> Result<()> {
-        let (input, output) = (&input.lend_to(self)?, &mut output.lend_mut_to(self)?);
+        let (input, output) = (&input.lend_to(self)?, &mut output.lend_mut_to(self)?.into_fp8());
         norm.lend(self, |norm| {
             scale.lend(self, |scale| {
                 self.queue_lent(Operation::all_reduce_rmsnorm_fp8(Buffers::input(input), norm, output, scale))
