@@ -90,7 +90,7 @@ fn bench_checks_the_fused_norm_in_every_type_and_form() {
 fn bench_checks_dispatch_and_combine_each_and_together() {
     for flags in [
         "--experts 7 --top-k 3 --width 100 -c 3",
-        "--width 256 --fp8 -R 1",
+        "--width 300 --fp8 -R 1",
         "--experts 2 --width 64 -R 2 --threads",
         "--experts 16 --width 128 --fp8 --net tcp --net-only",
     ] {
@@ -180,7 +180,6 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("bench all_reduce_rmsnorm -o max", "but sum"),
         ("bench moe --experts 4 --top-k 5", "5 of 4"),
         ("bench moe --experts 1025", "1024"),
-        ("bench moe --fp8 --width 100", "multiple of 128"),
         ("bench moe --width 1", "--tokens"),
         ("bench moe -m 2", "group"),
         ("run -n 0 -- true", "at least 1"),

@@ -7,6 +7,8 @@ mod completions;
 mod cuda;
 #[cfg(feature = "built-in")]
 mod cudarc;
+#[cfg(feature = "built-in")]
+mod cudarc_inference;
 mod failed_outputs;
 mod failures;
 mod graphs;
@@ -55,6 +57,8 @@ pub fn all() -> Vec<Test> {
         levelzero::tests,
         #[cfg(feature = "built-in")]
         cudarc::tests,
+        #[cfg(feature = "built-in")]
+        cudarc_inference::tests,
         memory::tests,
         rdma::tests,
         rails::tests,

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use cudarc::driver::{DevicePtr, DevicePtrMut};
-use weftline_collectives::{self as root, Buffers, Experts, Operation, Region};
+use weftline_collectives::{self as root, Buffers, ExpertIndex, Experts, Operation, Region};
 use weftline_hal_core::{Address, Element, F8E4M3, Result};
 
 use super::loan::Loan;
@@ -165,7 +165,8 @@ impl<'a, T: Element> ExpertRows<'a, T> {
         match self.rows {
             RowsKind::Plain(rows) => queue(root::ExpertRows::new(&mut rows.lend_mut_to(calls)?, counts)),
             RowsKind::Quantised { rows, scales } => {
-                let (rows, scales) = (&mut rows.lend_mut_to(calls)?.into_fp8(), &mut scales.lend_mut_to(calls)?);
+                let (rows, scales) =
+                    (&mut rows.lend_mut_to(calls)?.into_fp8(), &mut scales.lend_mut_to(calls)?);
                 queue(root::ExpertRows::fp8(rows, scales, counts))
             }
         }
@@ -236,7 +237,7 @@ impl OnStream<'_> {
     }
 
     /// Queues [`Operation::dispatch`].
-    pub fn dispatch<T: Element, C: root::Choice>(
+    pub fn dispatch<T: Element, C: ExpertIndex>(
         &self,
         experts: &Experts<T>,
         tokens: &(impl DevicePtr<T> + Tracked),
@@ -248,7 +249,7 @@ impl OnStream<'_> {
     }
 
     /// Queues [`Operation::dispatch_send`].
-    pub fn dispatch_send<T: Element, C: root::Choice>(
+    pub fn dispatch_send<T: Element, C: ExpertIndex>(
         &self,
         experts: &Experts<T>,
         tokens: &(impl DevicePtr<T> + Tracked),

@@ -15,6 +15,7 @@
 //! ```
 
 mod group;
+mod inference;
 mod loan;
 
 pub use cudarc;
@@ -25,6 +26,7 @@ use weftline_hal_core::{Address, Backend, Element, Error, ErrorKind, Rank, Resul
 use weftline_hal_cuda::CudaBackend;
 
 pub use self::group::StreamGroup;
+pub use self::inference::{DeviceCounts, ExpertRows, RmsNorm, Scale};
 use self::loan::Loan;
 
 mod sealed {

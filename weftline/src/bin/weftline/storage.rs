@@ -112,7 +112,7 @@ impl<'a> Storage<'a> {
             encode(&mut expected, first..count.min(first + BATCH / width), width, &bits);
             // SAFETY: the caller's promise.
             wrong +=
-                unsafe { self.count_unlike(offset + Bytes(first * width), &expected, width, &mut found) }?;
+                unsafe { self.count_unlike(Bytes(offset.0 + first * width), &expected, width, &mut found) }?;
         }
         Ok(wrong)
     }

@@ -2,7 +2,7 @@
 
 use clap::builder::RangedU64ValueParser;
 use weftline::{Bytes, DataType, Error, Operator, Result, bf16, f16};
-use weftline_hal_core::exec::operands::{INDEX_BITS, MOST_CHOICES, MOST_EXPERTS, MOST_WIDTH, SCALE_GROUP};
+use weftline_hal_core::exec::operands::{INDEX_BITS, MOST_CHOICES, MOST_EXPERTS, MOST_WIDTH};
 
 use super::report::Report;
 use super::rows::Float;
@@ -69,9 +69,6 @@ pub fn check(arguments: &Arguments) -> Result<()> {
             format!("all_reduce_rmsnorm takes a --width of at most {MOST_WIDTH}")
         }
         Op::Moe if top_k > experts => format!("a token cannot choose {top_k} of {experts} experts"),
-        Op::Moe if layer.fp8 && layer.width.iter().any(|width| !width.is_multiple_of(SCALE_GROUP)) => {
-            format!("with --fp8, moe takes a --width that is a multiple of {SCALE_GROUP}")
-        }
         Op::Moe if arguments.agg_iters > 1 => {
             "moe takes no -m, because its calls cannot share a group".into()
         }

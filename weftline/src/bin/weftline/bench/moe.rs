@@ -75,7 +75,7 @@ pub fn all<T: Float>(timer: &Timer<'_>, width: usize, tokens: &[usize], report: 
     let received = match fp8 {
         true => Output::Quantised {
             codes: Rows::new(timer, rows, width)?,
-            scales: Rows::new(timer, rows, width / SCALE_GROUP)?,
+            scales: Rows::new(timer, rows, width.div_ceil(SCALE_GROUP))?,
         },
         false => Output::Plain(Rows::new(timer, rows, width)?),
     };
@@ -98,7 +98,8 @@ pub fn all<T: Float>(timer: &Timer<'_>, width: usize, tokens: &[usize], report: 
         let measurements = bench.measure(&handle, &routings)?;
 
         let [outward, back] = routings[routings.len() - 1].crossings();
-        let shrinkage = if fp8 { (1.0 + 4.0 / SCALE_GROUP as f64) / size_of::<T>() as f64 } else { 1.0 };
+        let quantised_size = width + 4 * width.div_ceil(SCALE_GROUP);
+        let shrinkage = if fp8 { quantised_size as f64 / (width * size_of::<T>()) as f64 } else { 1.0 };
         let bus_factors = [outward * shrinkage, back, outward * shrinkage + back];
         for ((phase, bus_factor), measurement) in Phase::ALL.into_iter().zip(bus_factors).zip(measurements) {
             let experts = Some(ExpertsLayer { phase, experts, top_k });
@@ -223,9 +224,8 @@ impl<T: Float> Bench<'_, T> {
                 received.count_wrong(rows, |number, row| row.copy_from_slice(pattern.row(key(number))))?
             }
             Output::Quantised { codes, scales } => {
-                codes.count_wrong(rows, |number, row| row.copy_from_slice(pattern.codes(key(number))))?
-                    + scales
-                        .count_wrong(rows, |number, row| row.copy_from_slice(pattern.scales(key(number))))?
+                codes.count_wrong(rows, |number, row| pattern.codes(key(number), row))?
+                    + scales.count_wrong(rows, |number, row| pattern.scales(key(number), row))?
             }
         };
         let count = |expert: usize, count: &mut [i32]| count[0] = data.counts[expert] as i32;

@@ -69,7 +69,7 @@ pub fn all<T: Float>(timer: &Timer<'_>, width: usize, tokens: &[usize], report: 
             data_type: T::TYPE,
             operator: Some(Operator::Sum),
             root: None,
-            algorithm: Some(communicator.algorithm(Collective::AllReduce, T::TYPE, Operator::Sum, count)?),
+            algorithm: None,
             predicted: None,
             bus_factor: sum.bus_factor(),
             layer: Some(Layer { tokens, width, fp8, experts: None }),
