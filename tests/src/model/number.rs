@@ -72,6 +72,11 @@ impl Float {
         magnitude.min(self.top()) | if value.is_sign_negative() { self.sign() } else { 0 }
     }
 
+    /// The value that `value` is encoded as.
+    pub fn round(self, value: f64) -> f64 {
+        self.decode(self.encode(value))
+    }
+
     /// Folds in `A`, to which `narrow` converts exactly.
     fn fold<A>(self, operator: Operator, column: &[u64], factors: &[u64], narrow: fn(f64) -> A) -> u64
     where

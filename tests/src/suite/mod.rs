@@ -14,6 +14,7 @@ mod failures;
 mod graphs;
 mod groups;
 mod huge;
+mod inference;
 mod late_access;
 #[cfg(feature = "built-in")]
 mod levelzero;
@@ -49,6 +50,7 @@ pub fn all() -> Vec<Test> {
         windows::tests,
         graphs::tests,
         completions::tests,
+        inference::tests,
         #[cfg(feature = "built-in")]
         cuda::tests,
         #[cfg(feature = "built-in")]

@@ -7,6 +7,7 @@
 
 mod calls;
 mod observed;
+mod placed;
 mod setup;
 mod stage;
 
@@ -20,6 +21,7 @@ use weftline::hal::links::LinkKind;
 use weftline::{Algorithm, Buffer, Communicator, Element, Operation, Result, Stream};
 
 pub use self::observed::{Observed, Tally};
+pub use self::placed::Placed;
 pub use self::setup::{Setup, meet, side_by_side};
 pub use self::stage::{Batch, Stage};
 use crate::harness::Suite;

@@ -8,6 +8,7 @@ use weftline::hal::links::{Link, Links};
 use weftline::hal::memory::{
     Allocation, Fabric, Handle, Mapping, Memory, Multicast, Origin, Rdma, Reservation, Shared, Staging, Vmm,
 };
+use weftline::hal::plan::StepKinds;
 use weftline::hal::{Absent, Capability, Device, DeviceInfo};
 use weftline::{Address, Bytes, Error, ErrorKind, Result, Stream};
 
@@ -21,6 +22,7 @@ pub struct Tally {
     /// How many allocations and attachments have been asked for.
     requests: AtomicUsize,
     refused_request: Option<usize>,
+    missing_steps: Option<StepKinds>,
 }
 
 impl Tally {
@@ -30,6 +32,11 @@ impl Tally {
     /// For a device that refuses its allocation or attachment with this number.
     pub fn refusing(request: usize) -> Self {
         Self { refused_request: Some(request), ..Self::default() }
+    }
+
+    /// For a device that says that it cannot run these steps.
+    pub fn lacking(steps: StepKinds) -> Self {
+        Self { missing_steps: Some(steps), ..Self::default() }
     }
 
     /// How many plans the launches have held, each with a handshake of its own.
@@ -193,7 +200,6 @@ unsafe impl Vmm for Observed {
 
 impl Executor for Observed {
     forward! { executor;
-        fn limits(sharers: usize) -> Limits;
         fn recorder() -> Capability<&dyn Recorder>;
         fn create_stream() -> Result<Box<dyn OwnedStream>>;
     }
@@ -202,6 +208,12 @@ impl Executor for Observed {
         unsafe fn synchronize(stream: Stream) -> Result<()>;
         unsafe fn room(stream: Stream) -> Option<u32>;
         unsafe fn may_be_in_graph(stream: Stream, address: Address) -> bool;
+    }
+
+    fn limits(&self, sharers: usize) -> Limits {
+        let mut limits = executor(self).limits(sharers);
+        limits.steps.remove(self.tally.missing_steps.unwrap_or(StepKinds::empty()));
+        limits
     }
 
     unsafe fn attach(&self, binding: Binding) -> Result<Box<dyn Session>> {

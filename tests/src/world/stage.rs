@@ -1,5 +1,6 @@
 //! One rank's memory for cases, allocated before any rank is in a call.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use weftline::hal::Device;
@@ -64,6 +65,17 @@ impl Stage {
         Ok(Self { registration: Some(registration), window, ordinary, registered, device, rank })
     }
 
+    /// Where these bytes of the memory of one sort start.
+    pub fn address(&self, storage: Storage, bytes: Range<usize>) -> Address {
+        assert!(bytes.end <= self.window.len(), "the cases do not fit the stage");
+        let start = match storage {
+            Storage::Ordinary => self.ordinary.address(),
+            Storage::Registered => self.registered.address(),
+            Storage::Window => self.window.address(),
+        };
+        start + Bytes(bytes.start)
+    }
+
     /// Writes the cases' inputs, poison and guards. The same calls always get the same addresses.
     pub fn load<'a>(&'a self, cases: &'a [Case]) -> Batch<'a> {
         let batch = self.place(cases);
@@ -80,14 +92,8 @@ impl Stage {
         let place = |case: &'a Case| {
             let layout = Layout::of(case, self.rank);
             let image = Image::of(case, &layout, self.rank);
-            let start = match case.manners[self.rank].storage {
-                Storage::Ordinary => self.ordinary.address(),
-                Storage::Registered => self.registered.address(),
-                Storage::Window => self.window.address(),
-            };
-            let base = start + Bytes(used);
+            let base = self.address(case.manners[self.rank].storage, used..used + layout.size);
             used += layout.size;
-            assert!(used <= self.window.len(), "the cases do not fit the stage");
             Placed { case, layout, image, base }
         };
         Batch { stage: self, placed: cases.iter().map(place).collect() }
