@@ -225,7 +225,7 @@ fn verify_fault(suite: &Suite, change: impl Fn(&mut CountedSpec), culprit: usize
 
 fn a_negative_count_is_an_error(suite: &Suite) -> Outcome {
     // Both the sender and the receiver see the count, and either may be the first to report it.
-    verify_fault(suite, |spec| spec.bad_count = Some((1, 2, -3)), 1, &["-3"])
+    verify_fault(suite, |spec| spec.bad_count = Some((1, 2, -3)), 1, &["negative: -3"])
 }
 
 fn counts_beyond_the_input_are_an_error(suite: &Suite) -> Outcome {
@@ -233,14 +233,14 @@ fn counts_beyond_the_input_are_an_error(suite: &Suite) -> Outcome {
         suite,
         |spec| (spec.counts[1][2], spec.counts[0][2]) = (6, 4),
         1,
-        &["input", "64", "60", "rank 1"],
+        &["64 elements", "input has 60", "rank 1"],
     )?;
     // As elements this is 2^64, which must not wrap around to none.
-    verify_fault(suite, |spec| spec.bad_count = Some((1, 1, 1 << 62)), 1, &["input", "60", "rank 1"])
+    verify_fault(suite, |spec| spec.bad_count = Some((1, 1, 1 << 62)), 1, &["input has 60", "rank 1"])
 }
 
 fn counts_beyond_the_output_are_an_error(suite: &Suite) -> Outcome {
-    verify_fault(suite, |spec| spec.counts[1] = vec![4, 5, 6], 2, &["output", "64", "60", "rank 2"])
+    verify_fault(suite, |spec| spec.counts[1] = vec![4, 5, 6], 2, &["64 elements", "output has 60", "rank 2"])
 }
 
 fn ranks_that_differ_get_a_mismatch(suite: &Suite) -> Outcome {

@@ -169,16 +169,22 @@ fn verify_overflow(
 }
 
 fn more_rows_than_the_buffer_holds_are_an_error(suite: &Suite) -> Outcome {
-    verify_overflow(suite, SMALL, 17, |rank| vec!["18 rows".into(), "17".into(), format!("rank {rank}")])
+    verify_overflow(suite, SMALL, 17, |rank| {
+        vec!["18 rows".into(), "allows 17".into(), format!("rank {rank}")]
+    })
 }
 
 fn more_rows_than_max_rows_are_an_error(suite: &Suite) -> Outcome {
-    verify_overflow(suite, Layer { max_rows: Some(10), ..SMALL }, 20, |_| vec!["18 rows".into(), "10".into()])
+    verify_overflow(suite, Layer { max_rows: Some(10), ..SMALL }, 20, |_| {
+        vec!["18 rows".into(), "max_rows allows 10".into()]
+    })
 }
 
 fn more_rows_than_an_expert_holds_are_an_error(suite: &Suite) -> Outcome {
     let layer = Layer { rows_per_expert: Some(17), ..SMALL };
-    verify_overflow(suite, layer, 17, |expert| vec![format!("expert {expert}"), "18 rows".into()])
+    verify_overflow(suite, layer, 17, |expert| {
+        vec![format!("expert {expert} has 18 rows"), "rows_per_expert".into()]
+    })
 }
 
 /// After a good dispatch, rank 1 gives its combine `fields` that are each shorter by so many elements.
@@ -212,14 +218,14 @@ fn verify_faulty_combine(suite: &Suite, fields: &[(&str, usize)], words: &[&str]
 }
 
 fn a_combine_with_too_few_rows_is_an_error(suite: &Suite) -> Outcome {
-    verify_faulty_combine(suite, &[("expert rows", SMALL.width)], &["rows", "rank 1"])
+    verify_faulty_combine(suite, &[("expert rows", SMALL.width)], &["rows, but the buffer", "rank 1"])
 }
 
 fn a_combine_with_other_tokens_is_an_error(suite: &Suite) -> Outcome {
     verify_faulty_combine(
         suite,
         &[("output", SMALL.width), ("weights", SMALL.top_k)],
-        &["5 tokens", "6", "rank 1"],
+        &["has 5 tokens", "dispatch had 6", "rank 1"],
     )
 }
 
@@ -261,7 +267,11 @@ fn an_abort_fills_the_outputs_of_every_call(suite: &Suite) -> Outcome {
             let rig = Rig::new(&world, [spec], 1);
             let turns = world.each(|player| rig.turn(player, 0));
             world.each(|player| turns[player.index].call(&calls[..made]).unwrap());
-            abort_during(&world, |_| {
+            abort_during(&world, |player| {
+                // Over the network the send half has brought all data, so its receive half would not wait for rank 1.
+                if calls == HALVES && made % 2 == 1 && player.network().is_some() {
+                    player.abort();
+                }
                 assert_error(turns[0].call(&calls[made..]), ErrorKind::Aborted, &["aborted"]);
                 check(
                     &turns[0],

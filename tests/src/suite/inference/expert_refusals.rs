@@ -7,7 +7,7 @@ use super::expert_calls::{Call, HALVES, Rig, Turn, WHOLE, enqueue_with, try_hand
 use super::experts::{SMALL, verify};
 use super::need;
 use crate::harness::{Outcome, Suite, tests};
-use crate::model::{Layer, RoundSpec, Routing};
+use crate::model::{Layer, Placement, RoundSpec, Routing, Storage};
 use crate::suite::assert_error;
 use crate::world::{Placed, World};
 
@@ -26,7 +26,13 @@ tests! {
 
 /// A round in which every rank has 6 tokens, and room for 60 rows.
 fn full_round(world: &World, suite: &Suite, layer: Layer) -> RoundSpec {
-    RoundSpec { echoes: false, capacity: Some(60), ..world.draw(suite).full_round(layer, Routing::Scattered) }
+    let placements = Placement::aligned(Storage::Ordinary, world.size());
+    RoundSpec {
+        placements,
+        echoes: false,
+        capacity: Some(60),
+        ..world.draw(suite).full_round(layer, Routing::Scattered)
+    }
 }
 
 /// Asserts that each of `calls` is refused, and changes no memory. Only rank 0 tries, so that a refusal that waited for a
@@ -44,16 +50,18 @@ fn assert_refused(turn: &Turn<'_>, calls: &[Call], words: &[&str]) {
 fn a_bad_shape_is_refused(suite: &Suite) -> Outcome {
     need(suite, StepKinds::EXPERTS)?;
     let world = suite.setup(2).connect();
-    let shapes: [(Layer, &[&str]); 10] = [
+    let shapes: [(Layer, &[&str]); 12] = [
         (Layer { experts: 0, ..SMALL }, &["experts"]),
         (Layer { experts: 1025, ..SMALL }, &["experts", "1025", "1024"]),
-        (Layer { top_k: 0, ..SMALL }, &["0"]),
+        (Layer { top_k: 0, ..SMALL }, &["top_k is 0"]),
         (Layer { experts: 64, top_k: 33, ..SMALL }, &["33", "32"]),
         (Layer { width: 0, ..SMALL }, &["width"]),
-        (Layer { width: usize::MAX / 2, ..SMALL }, &[]),
+        (Layer { width: usize::MAX / 2, ..SMALL }, &["width"]),
         (Layer { max_tokens: (1 << 20) + 1, ..SMALL }, &["1048577", "1048576"]),
         (Layer { align: Some(0), ..SMALL }, &["align"]),
         (Layer { rows_per_expert: Some(usize::MAX / 2), ..SMALL }, &["rows"]),
+        (Layer { align: Some(4), rows_per_expert: Some(18), ..SMALL }, &["rows_per_expert", "alignment"]),
+        (Layer { experts: 64, rows_per_expert: Some(1 << 30), ..SMALL }, &["rows", "the most"]),
         (Layer { data_type: DataType::I32, ..SMALL }, &["i32"]),
     ];
     for (layer, words) in shapes {
@@ -83,11 +91,10 @@ fn shapes_that_differ_are_a_mismatch_on_every_rank(suite: &Suite) -> Outcome {
         });
     }
     // The others do not wait for a rank whose own shape is bad.
-    let refused =
-        world.each(|player| try_handle(player, [SMALL, Layer { experts: 0, ..SMALL }][player.index / 2]));
-    assert!(
-        refused.iter().all(|outcome| outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Timeout))
-    );
+    world.each(|player| {
+        let layer = [SMALL, Layer { experts: 0, ..SMALL }][player.index / 2];
+        assert_error(try_handle(player, layer), ErrorKind::InvalidArgument, &["experts is 0", "rank 2"])
+    });
     verify(&world, [full_round(&world, suite, SMALL)]);
     Ok(())
 }
@@ -168,7 +175,7 @@ fn rows_must_be_quantised_as_the_handle_is(suite: &Suite) -> Outcome {
         let specs = [fp8, !fp8].map(|fp8| full_round(&world, suite, Layer { fp8, ..SMALL }));
         let rig = Rig::new(&world, specs, 1);
         world.each(|player| {
-            assert_refused(&rig.turn(player, 1), &[Call::Dispatch], &["fp8"]);
+            assert_refused(&rig.turn(player, 1), &[Call::Dispatch], &["rows", "f8e4m3", "bf16"]);
             rig.turn(player, 0).verify(&WHOLE);
         });
     }
@@ -182,16 +189,25 @@ fn calls_out_of_order_are_refused(suite: &Suite) -> Outcome {
     let rig = Rig::new(&world, [full_round(&world, suite, SMALL)], 1);
     world.each(|player| {
         let turn = rig.turn(player, 0);
-        assert_refused(&turn, &[Combine, CombineSend], &["dispatch"]);
-        assert_refused(&turn, &[DispatchReceive, CombineReceive], &["send"]);
+        assert_refused(&turn, &[Combine, CombineSend, CombineReceive], &["first needs a dispatch"]);
+        assert_refused(&turn, &[DispatchReceive], &["first needs a dispatch_send"]);
         turn.call(&[DispatchSend]).unwrap();
-        assert_refused(&turn, &[Dispatch, DispatchSend, Combine, CombineSend, CombineReceive], &["receive"]);
+        assert_refused(
+            &turn,
+            &[Dispatch, DispatchSend, Combine, CombineSend, CombineReceive],
+            &["first needs the dispatch_receive"],
+        );
         turn.call(&[DispatchReceive]).unwrap();
-        assert_refused(&turn, &[DispatchReceive, CombineReceive], &["send"]);
+        assert_refused(&turn, &[DispatchReceive], &["first needs a dispatch_send"]);
+        assert_refused(&turn, &[CombineReceive], &["first needs a combine_send"]);
         turn.call(&[CombineSend]).unwrap();
-        assert_refused(&turn, &[Dispatch, DispatchSend, DispatchReceive, Combine, CombineSend], &["receive"]);
+        assert_refused(
+            &turn,
+            &[Dispatch, DispatchSend, DispatchReceive, Combine, CombineSend],
+            &["first needs the combine_receive"],
+        );
         turn.verify(&[CombineReceive]);
-        assert_refused(&turn, &[CombineReceive], &["send"]);
+        assert_refused(&turn, &[CombineReceive], &["first needs a combine_send"]);
     });
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weftline::hal::plan::StepKinds;
 use weftline::{Algorithm, Bytes, DataType, Group, Rank};
 
-use super::expert_calls::{Call, HALVES, Rig, WHOLE, enqueue_with};
+use super::expert_calls::{Call, HALVES, Rig, WHOLE, enqueue_with, try_handle};
 use super::{across_hosts, either, need, need_graphs, on_one_host_and_two, record, replay, setups};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::{Draw, FLOATS, Form, Layer, Placement, Round, RoundSpec, Routing, Storage};
@@ -33,6 +33,7 @@ tests! {
         a_handle_is_remade_after_a_shrink,
         one_graph_is_right_for_every_routing,
         a_graph_replays_across_hosts,
+        a_graph_outlives_its_handle,
     ],
     Processes: [processes_are_right],
 }
@@ -441,6 +442,27 @@ fn a_graph_replays_across_hosts(suite: &Suite) -> Outcome {
     let [_, two_hosts] = on_one_host_and_two(suite);
     verify_replays(&two_hosts, SMALL, &WHOLE, suite.cases(30));
     verify_replays(&two_hosts, Layer { fp8: true, ..SMALL }, &HALVES, suite.cases(30));
+    Ok(())
+}
+
+fn a_graph_outlives_its_handle(suite: &Suite) -> Outcome {
+    need(suite, StepKinds::EXPERTS)?;
+    need_graphs(suite)?;
+    let world = suite.setup(2).connect();
+    let mut rig = Rig::new(&world, [world.draw(suite).full_round(SMALL, Routing::Scattered)], 1);
+    let graphs = world.each(|player| {
+        let turn = rig.turn(player, 0);
+        record(player, || turn.enqueue(&WHOLE))
+    });
+    // New handles would be given the memory of the old ones, had that been freed.
+    rig.handles.clear();
+    rig.handles = world.each(|player| try_handle(player, SMALL).unwrap());
+    world.each(|player| {
+        let turn = rig.turn(player, 0);
+        replay(player, &*graphs[player.index]).unwrap();
+        turn.check();
+        rig.turn(player, 0).verify(&WHOLE);
+    });
     Ok(())
 }
 

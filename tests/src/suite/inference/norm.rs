@@ -29,7 +29,8 @@ tests! {
         nvls_is_right,
         calls_across_hosts_are_right,
         forced_algorithms_are_right_across_hosts,
-        the_widest_rows_fit_little_scratch,
+        the_widest_rows_are_right_on_any_machine,
+        one_worker_and_little_scratch_are_enough,
         a_call_is_one_launch,
         a_graph_replays_with_new_values,
     ],
@@ -216,7 +217,17 @@ fn nvls_is_right(suite: &Suite) -> Outcome {
     if !suite.device(0).memory().is_host_memory() && suite.backend.device_count().unwrap() < 3 {
         return Err(Skip("each of 3 ranks needs a device of its own for multicast".into()));
     }
-    on_one_host_and_two(suite).into_iter().for_each(|setup| verify_any(&setup.forcing(Algorithm::Nvls), 30));
+    for setup in on_one_host_and_two(suite) {
+        let world = setup.forcing(Algorithm::Nvls).connect();
+        let mut draw = world.draw(suite);
+        // A switch moves rows that are multiples of 16 bytes.
+        let specs = any_calls(&mut draw, suite.cases(30), 32 * KIB).into_iter().chain([draw.norm(37, 1000)]);
+        verify(
+            &world,
+            specs.map(|spec| NormSpec { width: spec.width.next_multiple_of(8), ..spec }),
+            one_by_one,
+        );
+    }
     Ok(())
 }
 
@@ -236,13 +247,24 @@ fn forced_algorithms_are_right_across_hosts(suite: &Suite) -> Outcome {
     Ok(())
 }
 
-fn the_widest_rows_fit_little_scratch(suite: &Suite) -> Outcome {
+/// A row is never split, so the widest take the most scratch and staging.
+fn the_widest_rows_are_right_on_any_machine(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
-    for setup in suite.linked_and_networked(either(suite, 8, 3)) {
-        let world = Setup { scratch: Some(Bytes::mib(3)), ..setup.with_workers(1) }.connect();
+    for setup in across_hosts(suite).into_iter().chain(suite.linked_and_networked(either(suite, 8, 3))) {
+        let world = setup.connect();
         let mut draw = world.draw(suite);
         let widest = |rows| NormSpec { data_type: DataType::F32, ..draw.norm(rows, 32_768) };
-        verify(&world, [1, either(suite, 19, 4)].map(widest), one_by_one);
+        verify(&world, [1, either(suite, 11, 2)].map(widest), one_by_one);
+    }
+    Ok(())
+}
+
+fn one_worker_and_little_scratch_are_enough(suite: &Suite) -> Outcome {
+    need(suite, StepKinds::NORM)?;
+    for setup in suite.linked_and_networked(3) {
+        let world = Setup { scratch: Some(Bytes::mib(3)), ..setup.with_workers(1) }.connect();
+        let mut draw = world.draw(suite);
+        verify(&world, [1, either(suite, 60, 9)].map(|rows| draw.norm(rows, 8192)), one_by_one);
     }
     Ok(())
 }

@@ -72,7 +72,7 @@ fn bad_arguments_are_refused(suite: &Suite) -> Outcome {
             refuses(&good, all.shortened("output", 96), &["output", "288"]);
             refuses(&good, all.shortened("residual", 1), &["residual", "383"]);
             refuses(&scaled(Scaling::Fixed(1.0)), all.shortened("output", 1), &["output", "383"]);
-            refuses(&scaled(Scaling::PerRow), all.resized("scales", 3), &["scale", "3"]);
+            refuses(&scaled(Scaling::PerRow), all.resized("scales", 3), &["scales has 3", "needs 4"]);
             refuses(&scaled(Scaling::InMemory(1.0)), all.resized("scales", 0), &["scale"]);
             for (name, other) in
                 [("output", "input"), ("residual", "input"), ("residual", "output"), ("weight", "output")]
@@ -88,7 +88,12 @@ fn bad_arguments_are_refused(suite: &Suite) -> Outcome {
             for epsilon in [f32::NAN, -1.0] {
                 refuses(&NormSpec { epsilon, ..good.clone() }, all.clone(), &["epsilon"]);
             }
-            for scale in [0.0, f32::NAN] {
+            refuses(
+                &NormSpec { bias: Some(f32::INFINITY), ..good.clone() },
+                all.clone(),
+                &["bias", "finite"],
+            );
+            for scale in [0.0, -1.0, f32::NAN] {
                 refuses(&scaled(Scaling::Fixed(scale)), all.clone(), &["scale"]);
             }
         }
@@ -127,16 +132,23 @@ fn other_types_are_refused(suite: &Suite) -> Outcome {
 fn ranks_that_differ_get_a_mismatch(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
     type Change = fn(&mut NormSpec, &mut NormSpec);
-    let changes: [(Change, &[&str]); 9] = [
+    let changes: [(Change, &[&str]); 10] = [
         (|_, odd| (odd.rows, odd.width) = (odd.rows * 2, 256), &["width 512", "width 256"]),
         (|_, odd| odd.rows += 1, &["count"]),
         (|_, odd| odd.rows = 0, &["count 0,"]),
         (|_, odd| odd.data_type = DataType::F16, &[" f16", "bf16"]),
-        (|_, odd| odd.epsilon = 1e-6, &["epsilon"]),
-        (|_, odd| odd.bias = Some(1.0), &["bias"]),
-        (|_, odd| odd.has_residual = false, &["residual"]),
-        (|_, odd| odd.scaling = Scaling::Fixed(1.0), &["scale"]),
-        (|most, odd| (most.scaling, odd.scaling) = (Scaling::PerRow, Scaling::InMemory(1.0)), &["scale"]),
+        (|_, odd| odd.epsilon = 1e-6, &["do not match"]),
+        (|_, odd| odd.bias = Some(1.0), &["do not match"]),
+        (|_, odd| odd.has_residual = false, &["do not match"]),
+        (|_, odd| odd.scaling = Scaling::Fixed(1.0), &["do not match"]),
+        (
+            |most, odd| (most.scaling, odd.scaling) = (Scaling::Fixed(1.0), Scaling::Fixed(2.0)),
+            &["do not match"],
+        ),
+        (
+            |most, odd| (most.scaling, odd.scaling) = (Scaling::PerRow, Scaling::InMemory(1.0)),
+            &["do not match"],
+        ),
     ];
     // Short and long calls have different protocols, and so has the network.
     let [one_host, two_hosts] = on_one_host_and_two(suite);
