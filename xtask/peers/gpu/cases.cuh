@@ -3,8 +3,8 @@
 #include <cuda_bf16.h>
 
 #include "library.cuh"
+#include "ranks.cuh"
 
-constexpr int MAX_RANKS = 8;
 constexpr int COALESCED_CALLS = 100;
 
 enum Op { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, SEND_RECEIVE, SEND, UNEVEN, COALESCED, OPS };

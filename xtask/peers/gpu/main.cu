@@ -4,19 +4,12 @@
 // usage: harness RANKS [processes] [hosts] [windows] [eager] NAME=PATH[,LEAST_BLOCKS,MOST_BLOCKS]... OP:TYPE:BYTES...
 //
 // With `hosts`, NCCL takes each process for a host of its own, and so uses its network.
-#include <pthread.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <chrono>
-#include <csignal>
 #include <deque>
-#include <thread>
 
 #include "cases.cuh"
 #include "graph.cuh"
+#include "ranks.cuh"
 
 // The most time for one set-up or case, after which a library counts as hung.
 constexpr int PATIENCE_S = 60;
@@ -45,16 +38,6 @@ struct Options {
     std::vector<Case> cases;
 } options;
 
-// What the ranks share, whether they are threads or processes.
-struct Shared {
-    pthread_barrier_t barrier;
-    ncclUniqueId id;
-    AllBuffers buffers;
-    double figures[MAX_RANKS];
-}* shared;
-
-void meet() { pthread_barrier_wait(&shared->barrier); }
-
 double median(std::vector<double> times) {
     std::sort(times.begin(), times.end());
     return times[times.size() / 2];
@@ -65,16 +48,9 @@ class Player {
     cudaStream_t stream;
     cudaEvent_t start, end;
     Buffers buffers;
+    AllBuffers everyones;
     unsigned long long* wrong;
     std::vector<ncclComm_t> communicators;
-
-    double greatest(double own) {
-        shared->figures[rank] = own;
-        meet();
-        double all = *std::max_element(shared->figures, shared->figures + options.ranks);
-        meet();
-        return all;
-    }
 
     void report(const char* op, const Case& c, const std::string& name, double time_us, int blocks, double errors) {
         if (rank != 0) return;
@@ -107,12 +83,12 @@ class Player {
         count_wrong<<<1024, 256, 0, stream>>>(c, rank, buffers.output, wrong);
         CHECK(cudaMemcpyAsync(&found, wrong, sizeof found, cudaMemcpyDeviceToHost, stream));
         settle();
-        return greatest(found);
+        return greatest(rank, found);
     }
 
     void time_floor(const Case& c, int calls, int rounds) {
         size_t vectors = c.bytes / 16;
-        Graph graph(stream, calls, [&] { floor_kernel<<<(vectors + 255) / 256, 256, 0, stream>>>(shared->buffers, c.ranks, vectors); });
+        Graph graph(stream, calls, [&] { floor_kernel<<<(vectors + 255) / 256, 256, 0, stream>>>(everyones, c.ranks, vectors); });
         std::vector<double> times(rounds);
         for (double& time : times) time = microseconds([&] { graph.replay(stream); }) / calls;
         report(OP_NAMES[c.op], c, "floor", median(times), graph.blocks(), 0);
@@ -130,18 +106,14 @@ class Player {
             void** pointer = reinterpret_cast<void**>(buffer);
             CHECK(options.windows ? int(options.entrants[0].nccl.MemAlloc(pointer, longest)) : int(cudaMalloc(pointer, longest)));
         }
-        shared->buffers.of[rank] = buffers;
+        std::copy_n(gather(rank, buffers).begin(), options.ranks, everyones.of);
         for (Entrant& entrant : options.entrants) {
             alarm(PATIENCE_S);
             meet();
             auto begun = std::chrono::steady_clock::now();
-            if (rank == 0) CHECK(entrant.nccl.GetUniqueId(&shared->id));
-            meet();
-            ncclConfig_t config = entrant.config;
-            ncclComm_t comm;
-            CHECK(entrant.nccl.CommInitRankConfig(&comm, options.ranks, shared->id, rank, &config));
+            ncclComm_t comm = connect(entrant.nccl, rank, entrant.config);
             std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - begun;
-            report("set_up", {}, entrant.name, greatest(elapsed.count()), 0, 0);
+            report("set_up", {}, entrant.name, greatest(rank, elapsed.count()), 0, 0);
             communicators.push_back(comm);
             ncclWindow_t window;
             for (char* buffer : {buffers.input, buffers.output})
@@ -171,7 +143,7 @@ class Player {
                 };
                 CHECK(cudaMemsetAsync(buffers.output, 0xff, c.outputs(rank) * c.element(), stream));
                 settle();
-                times[entrant].push_back(greatest(microseconds(work)) / calls);
+                times[entrant].push_back(greatest(rank, microseconds(work)) / calls);
                 mistakes[entrant] += errors(c);
             }
         }
@@ -204,6 +176,7 @@ void parse(const std::string& word) {
 }
 
 void run_rank(int rank) {
+    if (options.processes && options.hosts) setenv("NCCL_HOSTID", ("host" + std::to_string(rank)).c_str(), 1);
     Player player(rank);
     for (const Case& c : options.cases) player.play(c);
     meet();
@@ -222,28 +195,5 @@ int main(int argc, char** argv) {
         if (!entrant.nccl.MemAlloc && (!sums_windows || &entrant == &options.entrants[0]))
             fail(entrant.name + " only sums the windows of threads, and cannot be the first library");
     }
-
-    shared = static_cast<Shared*>(mmap(nullptr, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
-    if (shared == MAP_FAILED) fail("there is no shared memory");
-    pthread_barrierattr_t attributes;
-    pthread_barrierattr_init(&attributes);
-    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    CHECK(pthread_barrier_init(&shared->barrier, &attributes, options.ranks));
-
-    std::vector<std::thread> threads;
-    for (int rank = 0; rank < options.ranks; rank++) {
-        if (!options.processes) {
-            threads.emplace_back(run_rank, rank);
-        } else if (fork() == 0) {
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
-            if (options.hosts) setenv("NCCL_HOSTID", ("host" + std::to_string(rank)).c_str(), 1);
-            run_rank(rank);
-            std::_Exit(0);
-        }
-    }
-    for (std::thread& thread : threads) thread.join();
-    for (int rank = 0, status = 0; options.processes && rank < options.ranks; rank++)
-        if (wait(&status) < 0 || status != 0) fail("a rank has failed");
-    // Tearing down is not measured, and all work has ended.
-    std::_Exit(0);
+    run_ranks(options.ranks, options.processes, run_rank);
 }

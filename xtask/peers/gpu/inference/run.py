@@ -1,0 +1,181 @@
+#!/usr/bin/env python3
+"""Times the inference operations beside their peers on GPU 0.
+
+It prints lines of JSON for `cargo xtask peers publish` or `show`, and lies beside the programs that
+`cargo xtask peers inference --bundle` makes. NCCL's expert library compiles its kernels with the `nvcc` on the PATH, and
+keeps them in `jit-cache` here.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).resolve().parent
+SMS = 132
+BF16_BYTES = 2
+EXPERTS, TOP_K = 256, 8
+WORKLOADS = ["norm", "moe"]
+SIDES = ["weftline", "nccl", "flashinfer", "ep", "floor"]
+SETTINGS = {
+    "CUDA_MODULE_LOADING": "EAGER",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_RAS_ENABLE": "0",
+    # Weftline keeps its default, whatever NCCL is told.
+    "WEFTLINE_GRAPH_MIXING": "1",
+}
+
+Line = dict[str, Any]
+
+
+class Cases(NamedTuple):
+    """One or two numbers of tokens, which are timed alike: a graph of `calls` calls is replayed `replays` times."""
+
+    width: int
+    tokens: tuple[int, ...]
+    calls: int
+    replays: int
+
+    def size(self, tokens: int) -> int:
+        return tokens * self.width * BF16_BYTES
+
+
+CASES = {
+    "norm": [
+        cases for width in (4096, 8192) for cases in (Cases(width, (1, 16), 100, 20), Cases(width, (128, 1024), 20, 10))
+    ],
+    "moe": [Cases(7168, (128,), 20, 10), Cases(7168, (4096,), 2, 5)],
+}
+
+
+class Run(NamedTuple):
+    """One start of a program. `read` turns each object of JSON that it prints into timings."""
+
+    title: str
+    command: list[object]
+    settings: dict[str, str]
+    read: Callable[[Line], list[Line]] = lambda line: [line]
+
+
+def ours(program: Path, workload: str, ranks: int, cases: Cases, fp8: bool) -> Run:
+    first, last = cases.tokens[0], cases.tokens[-1]
+    op = ["all_reduce_rmsnorm"] if workload == "norm" else ["moe", "--experts", EXPERTS, "--top-k", TOP_K]
+    command = [program, "bench", *op, "--backend", "cuda", "--threads", "--ranks", ranks, "--json", "-d", "bf16"]
+    command += ["--width", cases.width, "-b", cases.size(first), "-e", cases.size(last), "-f", max(2, last // first)]
+    command += ["-n", cases.calls, "-G", cases.replays, "-a", 3, *(["--fp8"] if fp8 else [])]
+
+    def read(report: Line) -> list[Line]:
+        raise NotImplementedError
+
+    return Run(f"Weftline{', fp8' * fp8}, width {cases.width}, tokens {cases.tokens}", command, {}, read)
+
+
+def peer(key: str, name: str, ranks: int, blocks: int, cases: list[Cases], **settings: str) -> Run:
+    words = [f"{each.width}:{tokens}:{each.calls}:{each.replays}" for each in cases for tokens in each.tokens]
+    return Run(f"{name} ({key})", ["./inference-harness", key, name, ranks, blocks, *words], settings)
+
+
+def expert_library(ranks: int, cases: list[Cases]) -> Iterator[Run]:
+    settings = {
+        "NCCL_GRAPH_MIXING_SUPPORT": "0",
+        "NCCL_EP_JIT_CACHE_DIR": str(HERE / "jit-cache"),
+        "NCCL_EP_JIT_SOURCE_DIR": str(HERE / "include/nccl_ep"),
+        "NCCL_EP_JIT_BUILD_INCLUDE_DIR": str(HERE / "include"),
+        "NCCL_EP_JIT_CUDA_INCLUDE_DIR": str(Path(shutil.which("nvcc") or "").resolve().parent.parent / "include"),
+        "NCCL_EP_PREPROCESS_NUM_SMS": str(128 // ranks),
+    }
+    for key in ("ep_pull_push", "ep_push_pull"):
+        yield peer(key, "NCCL EP", ranks, 128 // ranks, cases, **settings)
+    if short := [each for each in cases if max(each.tokens) <= 128]:
+        yield peer("ep_low_latency", "NCCL EP", ranks, 128 // ranks, short, **settings)
+
+
+def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run]:
+    cases = [each._replace(tokens=tuple(n for n in each.tokens if n in options.tokens)) for each in CASES[workload]]
+    cases = [each for each in cases if each.tokens]
+    if not cases:
+        return
+    if "weftline" in options.sides:
+        for fp8 in (False, True)[: 1 + options.fp8]:
+            yield from (ours(options.weftline, workload, ranks, each, fp8) for each in cases)
+    if "nccl" in options.sides:
+        key = "nccl_norm" if workload == "norm" else "nccl_sends"
+        for name, mixing in (("NCCL", "1"), ("NCCL, no graph mixing", "0")):
+            yield peer(key, name, ranks, 128 // ranks, cases, NCCL_GRAPH_MIXING_SUPPORT=mixing)
+    if "flashinfer" in options.sides and workload == "norm":
+        yield peer("flashinfer", "FlashInfer", ranks, SMS // ranks, cases)
+    if "floor" in options.sides and workload == "moe":
+        yield peer("floor", "floor", ranks, SMS, cases)
+    if "ep" in options.sides and workload == "moe":
+        yield from expert_library(ranks, cases)
+
+
+def measure(run: Run, ranks: int, patience: int) -> bool:
+    """Prints a run's timings, even those before a failure, and says whether all went well."""
+    command, environment = [str(word) for word in run.command], os.environ | SETTINGS | run.settings
+    try:
+        ended = subprocess.run(command, cwd=HERE, env=environment, stdout=subprocess.PIPE, timeout=patience)
+        output, fault = ended.stdout, f"ended with status {ended.returncode}" if ended.returncode else None
+    except subprocess.TimeoutExpired as expired:
+        output, fault = expired.stdout or b"", f"did not end in {patience} s"
+    except OSError as error:
+        output, fault = b"", f"did not start: {error}"
+    for text in output.decode(errors="replace").splitlines():
+        if not text.startswith("{"):
+            print(text, file=sys.stderr)
+            continue
+        for line in run.read(json.loads(text)):
+            print(json.dumps({"suite": "inference", "type": "bf16", "ranks": ranks} | line), flush=True)
+            fault = fault or (f"got {line['wrong']} elements wrong" if line["wrong"] else None)
+    if fault:
+        print(f"error: {run.title} {fault}", file=sys.stderr)
+    return not fault
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    tokens = sorted({n for workload in CASES.values() for cases in workload for n in cases.tokens})
+    lists: list[tuple[str, type, list[Any]]] = [
+        ("workloads", str, WORKLOADS),
+        ("sides", str, SIDES),
+        ("ranks", int, [2, 4, 8]),
+        ("tokens", int, tokens),
+    ]
+    for name, kind, every in lists:
+        flags = (f"-{name[0]}", f"--{name}")
+        parser.add_argument(*flags, nargs="+", type=kind, choices=every, default=every, help="only these")
+    parser.add_argument("--fp8", action="store_true", help="also time Weftline with fp8 results, which have no peer")
+    parser.add_argument("--weftline", type=lambda path: Path(path).resolve(), default=HERE / "weftline", metavar="FILE")
+    parser.add_argument("--patience", type=int, default=120, metavar="SECONDS", help="the most for one program")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options, start = parse(), time.monotonic()
+    planned = [(n, run) for work in options.workloads for n in options.ranks for run in runs(options, work, n)]
+    if not planned:
+        sys.exit("error: the filters keep no case")
+    try:
+        query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        gpu = subprocess.check_output(query, text=True).strip()
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: there is no NVIDIA GPU: {error}")
+    print(json.dumps({"device": "inference", "machine": f"one {gpu.replace(', ', ', driver ')}"}), flush=True)
+    failures = 0
+    for ranks, run in planned:
+        print(f"[{time.monotonic() - start:.0f}s] {ranks} ranks, {run.title}", file=sys.stderr)
+        failures += not measure(run, ranks, options.patience)
+    sys.exit(f"error: {failures} of {len(planned)} programs failed" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
