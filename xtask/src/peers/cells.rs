@@ -15,11 +15,17 @@ pub const HOST_MEMORY: &str = "host_memory";
 pub enum Device {
     Cpu,
     Gpu,
+    /// The GPU again, whose inference operations are measured and published apart.
+    Inference,
 }
 
 impl Device {
     pub fn name(self) -> &'static str {
-        if self == Self::Cpu { "cpu" } else { "gpu" }
+        match self {
+            Self::Cpu => "cpu",
+            Self::Gpu => "gpu",
+            Self::Inference => "inference",
+        }
     }
 }
 
@@ -31,6 +37,9 @@ pub struct Case {
     #[serde(rename = "type")]
     pub data_type: String,
     pub ranks: u32,
+    /// The elements in a token, for the inference operations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub width: Option<u64>,
     pub bytes: u64,
 }
 
@@ -117,8 +126,9 @@ impl Record {
 
 impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { suite, op, data_type, ranks, bytes } = self;
-        write!(f, "{op} of {bytes} bytes of {data_type} on {ranks} ranks ({suite})")
+        let Self { suite, op, data_type, ranks, width, bytes } = self;
+        let rows = width.map(|width| format!(" in rows of {width}")).unwrap_or_default();
+        write!(f, "{op} of {bytes} bytes of {data_type}{rows} on {ranks} ranks ({suite})")
     }
 }
 

@@ -65,6 +65,7 @@ pub fn measure() -> Result<Record> {
                         op: "all_reduce".into(),
                         data_type: "f32".into(),
                         ranks,
+                        width: None,
                         bytes,
                     };
                     samples.push(Sample { case, entrant: (*name).into(), time_us, blocks: 0, wrong });

@@ -38,7 +38,7 @@ pub fn overview(results: &Results) -> String {
     let row = |cell: &Cell| {
         let peers = cell.peers.iter().map(|(name, peer)| format!("{name}: {}", timing(peer)));
         let ratio = cell.ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default();
-        let Case { suite, op, data_type, ranks, bytes } = &cell.case;
+        let Case { suite, op, data_type, ranks, bytes, .. } = &cell.case;
         let case = format!("{suite} {op} {data_type} {ranks} ranks {}", size_name(*bytes));
         vec![case, timing(&cell.weftline), ratio, Vec::from_iter(peers).join("; ")]
     };
@@ -49,7 +49,7 @@ pub fn overview(results: &Results) -> String {
     format!("{cells}\n\n{}", summary(results.device, &Vec::from_iter(compared)))
 }
 
-fn table(head: Vec<String>, rows: Vec<Vec<String>>) -> String {
+pub fn table(head: Vec<String>, rows: Vec<Vec<String>>) -> String {
     let rule = vec!["---".into(); head.len()];
     let lines = [head, rule].into_iter().chain(rows).map(|cells| format!("| {} |", cells.join(" | ")));
     lines.collect::<Vec<_>>().join("\n")
@@ -115,11 +115,11 @@ fn set_up(results: &Results) -> Option<String> {
     Some(table(head, rows.into_iter().collect::<Option<_>>()?))
 }
 
-fn timing(Timing { time_us, blocks, .. }: &Timing) -> String {
+pub fn timing(Timing { time_us, blocks, .. }: &Timing) -> String {
     blocks.iter().fold(figure(*time_us), |time, blocks| format!("{time} ({blocks})"))
 }
 
-fn figure(number: f64) -> String {
+pub fn figure(number: f64) -> String {
     format!("{number:.*}", usize::from(number < 10.0) + usize::from(number < 100.0))
 }
 

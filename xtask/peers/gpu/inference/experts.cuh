@@ -99,10 +99,13 @@ __global__ void check_and_apply(Case c, int round, int rank, Truth truth, Expert
     }
 }
 
-__global__ void check_output(Case c, int round, int rank, ExpertBuffers buffers, unsigned long long* wrong) {
+// Each term of the sum is the token, multiplied by its weight and by its expert's factor if those were applied.
+__global__ void check_output(Case c, int round, int rank, ExpertBuffers buffers, bool has_weights, bool has_factors,
+                             unsigned long long* wrong) {
     int token = blockIdx.x;
     float gain = 0;
-    for (int k = 0; k < TOP_K; k++) gain += weight(rank, token, k) * factor(buffers.choices[token * TOP_K + k]);
+    for (int k = 0; k < TOP_K; k++)
+        gain += (has_weights ? weight(rank, token, k) : 1) * (has_factors ? factor(buffers.choices[token * TOP_K + k]) : 1);
     for (int column = threadIdx.x; column < c.width; column += blockDim.x)
         if (!is_close(buffers.output[size_t(token) * c.width + column], gain * element(c, round, rank, token, column))) atomicAdd(wrong, 1);
 }
@@ -151,7 +154,12 @@ inline void play_experts(const Player& player, const Case& c, const Routing& rou
         expert_data::check_and_apply<<<dim3(32, routing.local_experts()), 256, 0, player.stream>>>(
             c, round, player.rank, truth, buffers, calls.experts_apply_weights, player.wrong);
         player.run(combines);
-        expert_data::check_output<<<c.tokens, 256, 0, player.stream>>>(c, round, player.rank, buffers, player.wrong);
+        expert_data::check_output<<<c.tokens, 256, 0, player.stream>>>(c, round, player.rank, buffers, true, true, player.wrong);
+        // In the third graph no expert works between the calls.
+        player.spoil(buffers.output, c.count());
+        player.run(both);
+        expert_data::check_output<<<c.tokens, 256, 0, player.stream>>>(c, round, player.rank, buffers, !calls.experts_apply_weights, false,
+                                                                       player.wrong);
     };
     check(0);
     double dispatch_us = player.microseconds(c, dispatches), combine_us = player.microseconds(c, combines);

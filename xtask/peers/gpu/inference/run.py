@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 SMS = 132
-BF16_BYTES = 2
 EXPERTS, TOP_K = 256, 8
 WORKLOADS = ["norm", "moe"]
 SIDES = ["weftline", "nccl", "flashinfer", "ep", "floor"]
@@ -38,22 +37,17 @@ Line = dict[str, Any]
 
 
 class Cases(NamedTuple):
-    """One or two numbers of tokens, which are timed alike: a graph of `calls` calls is replayed `replays` times."""
+    """Shapes that are timed alike: a graph of `calls` calls is replayed `replays` times."""
 
-    width: int
+    widths: tuple[int, ...]
     tokens: tuple[int, ...]
     calls: int
     replays: int
 
-    def size(self, tokens: int) -> int:
-        return tokens * self.width * BF16_BYTES
-
 
 CASES = {
-    "norm": [
-        cases for width in (4096, 8192) for cases in (Cases(width, (1, 16), 100, 20), Cases(width, (128, 1024), 20, 10))
-    ],
-    "moe": [Cases(7168, (128,), 20, 10), Cases(7168, (4096,), 2, 5)],
+    "norm": [Cases((4096, 8192), (1, 16), 100, 20), Cases((4096, 8192), (128, 1024), 20, 10)],
+    "moe": [Cases((7168,), (128,), 20, 10), Cases((7168,), (4096,), 2, 5)],
 }
 
 
@@ -66,37 +60,45 @@ class Run(NamedTuple):
     read: Callable[[Line], list[Line]] = lambda line: [line]
 
 
+def read_bench(report: Line) -> list[Line]:
+    """The timings in what `weftline bench --json` prints."""
+    return [
+        {
+            "op": row["phase"] if row.get("phase") in ("dispatch", "combine") else report["op"],
+            "type": "fp8" if row["fp8"] else row["type"],
+            "entrant": "Weftline",
+        }
+        | {key: row[key] for key in ("width", "bytes", "time_us", "blocks", "wrong")}
+        for row in report["results"]
+    ]
+
+
 def ours(program: Path, workload: str, ranks: int, cases: Cases, fp8: bool) -> Run:
-    first, last = cases.tokens[0], cases.tokens[-1]
+    widths, tokens = (",".join(map(str, numbers)) for numbers in (cases.widths, cases.tokens))
     op = ["all_reduce_rmsnorm"] if workload == "norm" else ["moe", "--experts", EXPERTS, "--top-k", TOP_K]
     command = [program, "bench", *op, "--backend", "cuda", "--threads", "--ranks", ranks, "--json", "-d", "bf16"]
-    command += ["--width", cases.width, "-b", cases.size(first), "-e", cases.size(last), "-f", max(2, last // first)]
-    command += ["-n", cases.calls, "-G", cases.replays, "-a", 3, *(["--fp8"] if fp8 else [])]
-
-    def read(report: Line) -> list[Line]:
-        raise NotImplementedError
-
-    return Run(f"Weftline{', fp8' * fp8}, width {cases.width}, tokens {cases.tokens}", command, {}, read)
+    command += ["--width", widths, "--tokens", tokens, "-n", cases.calls, "-G", cases.replays, "-a", 3]
+    command += ["--fp8"] * fp8
+    return Run(f"Weftline ({workload}{', fp8' * fp8}, tokens {tokens})", command, {}, read_bench)
 
 
 def peer(key: str, name: str, ranks: int, blocks: int, cases: list[Cases], **settings: str) -> Run:
-    words = [f"{each.width}:{tokens}:{each.calls}:{each.replays}" for each in cases for tokens in each.tokens]
+    words = [f"{w}:{n}:{each.calls}:{each.replays}" for each in cases for w in each.widths for n in each.tokens]
     return Run(f"{name} ({key})", ["./inference-harness", key, name, ranks, blocks, *words], settings)
 
 
-def expert_library(ranks: int, cases: list[Cases]) -> Iterator[Run]:
+def expert_library(ranks: int, cases: Cases) -> Iterator[Run]:
+    blocks = 128 // ranks
     settings = {
         "NCCL_GRAPH_MIXING_SUPPORT": "0",
         "NCCL_EP_JIT_CACHE_DIR": str(HERE / "jit-cache"),
         "NCCL_EP_JIT_SOURCE_DIR": str(HERE / "include/nccl_ep"),
         "NCCL_EP_JIT_BUILD_INCLUDE_DIR": str(HERE / "include"),
         "NCCL_EP_JIT_CUDA_INCLUDE_DIR": str(Path(shutil.which("nvcc") or "").resolve().parent.parent / "include"),
-        "NCCL_EP_PREPROCESS_NUM_SMS": str(128 // ranks),
+        "NCCL_EP_PREPROCESS_NUM_SMS": str(blocks),
     }
-    for key in ("ep_pull_push", "ep_push_pull"):
-        yield peer(key, "NCCL EP", ranks, 128 // ranks, cases, **settings)
-    if short := [each for each in cases if max(each.tokens) <= 128]:
-        yield peer("ep_low_latency", "NCCL EP", ranks, 128 // ranks, short, **settings)
+    for key in ["ep_pull_push", "ep_push_pull"] + ["ep_low_latency"] * (max(cases.tokens) <= 128):
+        yield peer(key, "NCCL EP", ranks, blocks, [cases], **settings)
 
 
 def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run]:
@@ -116,7 +118,8 @@ def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run
     if "floor" in options.sides and workload == "moe":
         yield peer("floor", "floor", ranks, SMS, cases)
     if "ep" in options.sides and workload == "moe":
-        yield from expert_library(ranks, cases)
+        for each in cases:
+            yield from expert_library(ranks, each)
 
 
 def measure(run: Run, ranks: int, patience: int) -> bool:
