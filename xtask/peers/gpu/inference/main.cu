@@ -36,7 +36,7 @@ Play with_nccl(const Player& player, int blocks) {
     };
 }
 
-template <ExpertMode mode>
+template <ncclEpAlgorithm_t mode>
 Play with_expert_library(const Player& player, int blocks) {
     ncclComm_t comm = communicator(player, blocks);
     // It is opened after NCCL, which it asks for by name.
@@ -62,9 +62,8 @@ const std::map<std::string, Peer> PEERS = {
     {"nccl_norm", {with_nccl<play_nccl_norm>, false}},
     {"flashinfer", {with_flashinfer, true}},
     {"nccl_sends", {with_nccl<play_nccl_sends>, false}},
-    {"ep_low_latency", {with_expert_library<ExpertMode::LOW_LATENCY>, false}},
-    {"ep_pull_push", {with_expert_library<ExpertMode::PULL_PUSH>, false}},
-    {"ep_push_pull", {with_expert_library<ExpertMode::PUSH_PULL>, false}},
+    {"ep_low_latency", {with_expert_library<NCCL_EP_ALGO_LOW_LATENCY>, false}},
+    {"ep_high_throughput", {with_expert_library<NCCL_EP_ALGO_HIGH_THROUGHPUT>, false}},
     {"floor", {with_floor, true}},
 };
 

@@ -35,13 +35,11 @@ T defaults() {
     return T{sizeof(T), NCCL_EP_MAGIC};
 }
 
-enum class ExpertMode { LOW_LATENCY, PULL_PUSH, PUSH_PULL };
-
-inline void play_nccl_ep(const Player& player, const Case& c, const ExpertLibrary& library, ncclComm_t comm, ExpertMode mode, int sms) {
+inline void play_nccl_ep(const Player& player, const Case& c, const ExpertLibrary& library, ncclComm_t comm, ncclEpAlgorithm_t mode, int sms) {
     // The low-latency mode takes turns between two buffers, and a graph must end where it began.
     if (c.calls % 2 != 0) fail("NCCL's expert library needs an even number of calls in a graph");
     Routing routing(player.ranks, c.tokens);
-    bool is_low_latency = mode == ExpertMode::LOW_LATENCY;
+    bool is_low_latency = mode == NCCL_EP_ALGO_LOW_LATENCY;
     size_t tokens = c.tokens, width = c.width, experts = routing.local_experts(), rows_per_expert = tokens * player.ranks;
     size_t capacity = is_low_latency ? experts * rows_per_expert : (routing.most_rows() + 127) / 128 * 128;
     std::vector<int> starts = routing.packed_starts(player.rank);
@@ -53,11 +51,7 @@ inline void play_nccl_ep(const Player& player, const Case& c, const ExpertLibrar
     auto config = defaults<ncclEpGroupConfig_t>();
     config.version = NCCL_EP_API_VERSION, config.num_experts = EXPERTS, config.num_topk = TOP_K, config.max_num_sms = sms;
     config.max_dispatch_tokens_per_rank = tokens, config.max_token_bytes = width * sizeof(bf16);
-    config.algorithm = is_low_latency ? NCCL_EP_ALGO_LOW_LATENCY : NCCL_EP_ALGO_HIGH_THROUGHPUT;
-    if (!is_low_latency) {
-        config.max_recv_tokens_per_rank = capacity;
-        config.ht_flow = mode == ExpertMode::PULL_PUSH ? NCCL_EP_HT_FLOW_PULL_PUSH : NCCL_EP_HT_FLOW_PUSH_PULL;
-    }
+    config.algorithm = mode, config.max_recv_tokens_per_rank = is_low_latency ? NCCL_EP_AUTO : capacity;
     ncclEpGroup_t group;
     ncclEpHandle_t handle;
     CHECK(library.CreateGroup(&group, comm, &config));
@@ -84,6 +78,6 @@ inline void play_nccl_ep(const Player& player, const Case& c, const ExpertLibrar
         CHECK(library.Dispatch(handle, &sent, &received, &layout, nullptr, player.stream));
     };
     auto combine = [&] { CHECK(library.Combine(handle, &returned, &combined, nullptr, player.stream)); };
-    const char* settings = is_low_latency ? "low latency" : mode == ExpertMode::PULL_PUSH ? "high throughput, pull and push" : "high throughput, push and pull";
+    const char* settings = is_low_latency ? "low latency" : "high throughput";
     play_experts(player, c, routing, buffers, {dispatch, combine, sms, sms, settings, !is_low_latency});
 }

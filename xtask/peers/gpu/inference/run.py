@@ -12,16 +12,23 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
+START = time.monotonic()
 SMS = 132
 EXPERTS, TOP_K = 256, 8
+# The low-latency mode of NCCL's expert library serves at most this many experts with one block.
+EXPERTS_PER_BLOCK = 14
 WORKLOADS = ["norm", "moe"]
 SIDES = ["weftline", "nccl", "flashinfer", "ep", "floor"]
+MPS = "CUDA_MPS_PIPE_DIRECTORY"
 SETTINGS = {
     "CUDA_MODULE_LOADING": "EAGER",
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",
@@ -55,6 +62,7 @@ class Run(NamedTuple):
     """One start of a program. `read` turns each object of JSON that it prints into timings."""
 
     title: str
+    ranks: int
     command: list[object]
     settings: dict[str, str]
     read: Callable[[Line], list[Line]] = lambda line: [line]
@@ -79,35 +87,26 @@ def ours(program: Path, workload: str, ranks: int, cases: Cases, fp8: bool) -> R
     command = [program, "bench", *op, "--backend", "cuda", "--threads", "--ranks", ranks, "--json", "-d", "bf16"]
     command += ["--width", widths, "--tokens", tokens, "-n", cases.calls, "-G", cases.replays, "-a", 3]
     command += ["--fp8"] * fp8
-    return Run(f"Weftline ({workload}{', fp8' * fp8}, tokens {tokens})", command, {}, read_bench)
+    return Run(f"Weftline ({workload}{', fp8' * fp8}, tokens {tokens})", ranks, command, {}, read_bench)
 
 
 def peer(key: str, name: str, ranks: int, blocks: int, cases: list[Cases], **settings: str) -> Run:
     words = [f"{w}:{n}:{each.calls}:{each.replays}" for each in cases for w in each.widths for n in each.tokens]
-    return Run(f"{name} ({key})", ["./inference-harness", key, name, ranks, blocks, *words], settings)
+    command = ["./inference-harness", key, name, ranks, blocks, *["processes"] * (MPS in settings), *words]
+    return Run(f"{name} ({key})", ranks, command, settings)
 
 
-def expert_library(ranks: int, cases: Cases) -> Iterator[Run]:
-    blocks = 128 // ranks
-    settings = {
-        "NCCL_GRAPH_MIXING_SUPPORT": "0",
-        "NCCL_EP_JIT_CACHE_DIR": str(HERE / "jit-cache"),
-        "NCCL_EP_JIT_SOURCE_DIR": str(HERE / "include/nccl_ep"),
-        "NCCL_EP_JIT_BUILD_INCLUDE_DIR": str(HERE / "include"),
-        "NCCL_EP_JIT_CUDA_INCLUDE_DIR": str(Path(shutil.which("nvcc") or "").resolve().parent.parent / "include"),
-        "NCCL_EP_PREPROCESS_NUM_SMS": str(blocks),
-    }
-    for key in ["ep_pull_push", "ep_push_pull"] + ["ep_low_latency"] * (max(cases.tokens) <= 128):
-        yield peer(key, "NCCL EP", ranks, blocks, [cases], **settings)
+def chosen_cases(options: argparse.Namespace, workload: str) -> list[Cases]:
+    cases = [each._replace(tokens=tuple(n for n in each.tokens if n in options.tokens)) for each in CASES[workload]]
+    return [each for each in cases if each.tokens and workload in options.workloads]
 
 
 def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run]:
-    cases = [each._replace(tokens=tuple(n for n in each.tokens if n in options.tokens)) for each in CASES[workload]]
-    cases = [each for each in cases if each.tokens]
-    if not cases:
+    """Those of every side except NCCL's expert library."""
+    if not (cases := chosen_cases(options, workload)):
         return
     if "weftline" in options.sides:
-        for fp8 in (False, True)[: 1 + options.fp8]:
+        for fp8 in [False, True] if options.fp8 else [False]:
             yield from (ours(options.weftline, workload, ranks, each, fp8) for each in cases)
     if "nccl" in options.sides:
         key = "nccl_norm" if workload == "norm" else "nccl_sends"
@@ -117,13 +116,43 @@ def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run
         yield peer("flashinfer", "FlashInfer", ranks, SMS // ranks, cases)
     if "floor" in options.sides and workload == "moe":
         yield peer("floor", "floor", ranks, SMS, cases)
-    if "ep" in options.sides and workload == "moe":
-        for each in cases:
-            yield from expert_library(ranks, each)
 
 
-def measure(run: Run, ranks: int, patience: int) -> bool:
-    """Prints a run's timings, even those before a failure, and says whether all went well."""
+def expert_library_runs(options: argparse.Namespace, **more: str) -> Iterator[Run]:
+    settings = more | {
+        "NCCL_GRAPH_MIXING_SUPPORT": "0",
+        "NCCL_EP_JIT_CACHE_DIR": str(HERE / "jit-cache"),
+        "NCCL_EP_JIT_SOURCE_DIR": str(HERE / "include/nccl_ep"),
+        "NCCL_EP_JIT_BUILD_INCLUDE_DIR": str(HERE / "include"),
+        "NCCL_EP_JIT_CUDA_INCLUDE_DIR": str(Path(shutil.which("nvcc") or "").resolve().parent.parent / "include"),
+    }
+    for ranks in options.ranks if "ep" in options.sides else []:
+        blocks = 128 // ranks
+        settings["NCCL_EP_PREPROCESS_NUM_SMS"] = str(blocks)
+        for cases in chosen_cases(options, "moe"):
+            yield peer("ep_high_throughput", "NCCL EP", ranks, blocks, [cases], **settings)
+            # This mode has room for all tokens at every expert, which for 4096 tokens is 15 GB a rank.
+            if max(cases.tokens) <= 128 and blocks * EXPERTS_PER_BLOCK >= EXPERTS:
+                yield peer("ep_low_latency", "NCCL EP", ranks, blocks, [cases], **settings)
+
+
+@contextmanager
+def mps() -> Iterator[dict[str, str]]:
+    """Lets the processes that have these settings run side by side on the GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        # Each process has one stream, and MPS has too few hardware queues for 32 each.
+        settings = {MPS: folder, "CUDA_MPS_LOG_DIRECTORY": folder, "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+        control, environment = "nvidia-cuda-mps-control", os.environ | settings
+        subprocess.run([control, "-d"], env=environment, stdout=sys.stderr, check=True)
+        try:
+            yield settings
+        finally:
+            subprocess.run([control], env=environment, stdout=sys.stderr, input=b"quit\n", timeout=10)
+
+
+def measure(run: Run, patience: int, is_rehearsal: bool = False) -> bool:
+    """Says whether a run went well. Unless it is a rehearsal, it prints its timings, even those before a failure."""
+    print(f"[{time.monotonic() - START:.0f}s] {run.ranks} ranks, {run.title}\n", end="", file=sys.stderr)
     command, environment = [str(word) for word in run.command], os.environ | SETTINGS | run.settings
     try:
         ended = subprocess.run(command, cwd=HERE, env=environment, stdout=subprocess.PIPE, timeout=patience)
@@ -137,11 +166,23 @@ def measure(run: Run, ranks: int, patience: int) -> bool:
             print(text, file=sys.stderr)
             continue
         for line in run.read(json.loads(text)):
-            print(json.dumps({"suite": "inference", "type": "bf16", "ranks": ranks} | line), flush=True)
+            if not is_rehearsal:
+                print(json.dumps({"suite": "inference", "type": "bf16", "ranks": run.ranks} | line), flush=True)
             fault = fault or (f"got {line['wrong']} elements wrong" if line["wrong"] else None)
     if fault:
-        print(f"error: {run.title} {fault}", file=sys.stderr)
+        print(f"error: {run.title} on {run.ranks} ranks {fault}", file=sys.stderr)
     return not fault
+
+
+def measure_expert_library(options: argparse.Namespace) -> list[bool]:
+    if options.mps:
+        with mps() as settings:
+            return [measure(run, options.patience) for run in expert_library_runs(options, **settings)]
+    # Compiling is slow, so all programs first run at once to fill the cache. Those that fail are not run again.
+    planned = list(expert_library_runs(options))
+    with ThreadPoolExecutor(len(planned)) as pool:
+        works = list(pool.map(lambda run: measure(run, 2 * options.patience, is_rehearsal=True), planned))
+    return [has_worked and measure(run, options.patience) for run, has_worked in zip(planned, works, strict=True)]
 
 
 def parse() -> argparse.Namespace:
@@ -157,15 +198,17 @@ def parse() -> argparse.Namespace:
         flags = (f"-{name[0]}", f"--{name}")
         parser.add_argument(*flags, nargs="+", type=kind, choices=every, default=every, help="only these")
     parser.add_argument("--fp8", action="store_true", help="also time Weftline with fp8 results, which have no peer")
+    parser.add_argument("--mps", action="store_true", help="give the expert library processes under MPS, not threads")
     parser.add_argument("--weftline", type=lambda path: Path(path).resolve(), default=HERE / "weftline", metavar="FILE")
-    parser.add_argument("--patience", type=int, default=120, metavar="SECONDS", help="the most for one program")
+    parser.add_argument("--patience", type=int, default=30, metavar="SECONDS", help="the most for one program")
     return parser.parse_args()
 
 
 def main() -> None:
-    options, start = parse(), time.monotonic()
-    planned = [(n, run) for work in options.workloads for n in options.ranks for run in runs(options, work, n)]
-    if not planned:
+    options = parse()
+    planned = [run for workload in WORKLOADS for ranks in options.ranks for run in runs(options, workload, ranks)]
+    has_expert_library = any(expert_library_runs(options))
+    if not planned and not has_expert_library:
         sys.exit("error: the filters keep no case")
     try:
         query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -173,11 +216,9 @@ def main() -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: there is no NVIDIA GPU: {error}")
     print(json.dumps({"device": "inference", "machine": f"one {gpu.replace(', ', ', driver ')}"}), flush=True)
-    failures = 0
-    for ranks, run in planned:
-        print(f"[{time.monotonic() - start:.0f}s] {ranks} ranks, {run.title}", file=sys.stderr)
-        failures += not measure(run, ranks, options.patience)
-    sys.exit(f"error: {failures} of {len(planned)} programs failed" if failures else 0)
+    outcomes = [measure(run, options.patience) for run in planned]
+    outcomes += measure_expert_library(options) if has_expert_library else []
+    sys.exit(0 if all(outcomes) else f"error: {outcomes.count(False)} of {len(outcomes)} programs failed")
 
 
 if __name__ == "__main__":
