@@ -40,6 +40,9 @@ pub fn test_cuda(suite: &Path, filter: Option<&str>) -> Result<()> {
             )?;
         }
     }
+    if "inference".contains(filter.unwrap_or_default()) {
+        run_inference(&folder)?;
+    }
     if filter.is_none() {
         let example = shell::build(&["build", "--workspace", "--example", "memory"], "memory")?;
         shell::run(
@@ -47,6 +50,27 @@ pub fn test_cuda(suite: &Path, filter: Option<&str>) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+/// Runs the example of inference, and its benchmarks in graphs, which the CPU backend lacks.
+fn run_inference(folder: &Path) -> Result<()> {
+    let (weftline, example) = (shell::program("weftline")?, shell::program("inference")?);
+    let command = |arguments: &str| {
+        let mut command = Command::new(&weftline);
+        command.args(arguments.split(' ')).env("LD_LIBRARY_PATH", folder);
+        command.envs([
+            ("STAND_IN_MACHINE", "h100_nvswitch"),
+            ("WEFTLINE_BACKEND", "cuda"),
+            ("WEFTLINE_TIMEOUT", "30"),
+        ]);
+        command
+    };
+    shell::run(command("run -n 3 --").arg(example))?;
+    ["all_reduce_rmsnorm", "moe"].into_iter().try_for_each(|op| {
+        shell::run(&mut command(&format!(
+            "bench {op} --ranks 3 -d bf16 --width 256 --tokens 8 -n 2 -w 0 -G 1"
+        )))
+    })
 }
 
 /// The folder that holds the libraries, for `LD_LIBRARY_PATH`.
