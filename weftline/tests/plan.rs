@@ -76,6 +76,7 @@ fn failures_name_their_cause() {
         ("all_reduce --topology a100-8 --bytes 1 --json --dot", 2, "--dot"),
         ("reduce --topology a100-8 --bytes 1G --root 8", 2, "8 ranks"),
         ("put --topology a100-8 --bytes 1G", 2, "one-sided"),
+        ("dispatch --topology a100-8 --bytes 1G", 2, "more than a size"),
     ] {
         let (actual, text) = plan(arguments);
         assert!(actual == status && text.contains(cause), "{arguments}: {actual}, {text}");

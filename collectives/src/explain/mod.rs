@@ -198,8 +198,12 @@ fn shape(topology: &Topology, question: &Question) -> Result<CallShape> {
         AllReduce | Broadcast | Reduce | SendRecv => elements,
         AllGather | ReduceScatter | AllToAll | Gather | Scatter => elements / topology.size(),
         Barrier => 0,
-        _ => {
+        Collective::Put | Collective::Signal => {
             return Err(Error::invalid(format!("{collective} is one-sided, and has no algorithm to choose")));
+        }
+        _ => {
+            let error = Error::invalid(format!("the plans of {collective} depend on more than a size"));
+            return Err(error.with_hint("ask about all_reduce or alltoall, which it builds on"));
         }
     });
     let operator = if collective.reduces() { operator } else { Operator::Sum };
