@@ -74,7 +74,8 @@ impl Draw {
             has_nan: false,
             in_place: (0..self.size).map(|_| rng.bool()).collect(),
             placements: Placement::draw(rng, self.size),
-            in_order: self.in_order && rng.bool(),
+            // Rows that are too wide for some algorithms make the planner pick others, so only a sum of two has a sure order.
+            in_order: self.size <= 2 && rng.bool(),
             seed: rng.u64(..),
         }
     }

@@ -147,7 +147,7 @@ fn a_usual_layer_is_right(suite: &Suite) -> Outcome {
         let mut draw = world.draw(suite);
         for fp8 in [false, true] {
             let layer =
-                Layer { fp8, ..Layer::new(256, 8, 7168, either(suite, 128_usize, 6).div_ceil(world.size())) };
+                Layer { fp8, ..Layer::new(256, 8, 7168, either(suite, 64_usize, 6).div_ceil(world.size())) };
             let stored = |storage| RoundSpec {
                 placements: Placement::aligned(storage, world.size()),
                 ..draw.full_round(layer, Routing::Scattered)

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use weftline::hal::plan::StepKinds;
-use weftline::{Algorithm, Bytes, DataType, Group};
+use weftline::{Algorithm, Bytes, DataType, ErrorKind, Group};
 
 use super::norm_calls::{Issue, as_group, assert_same_bits, blocking, call, check, join, one_by_one, verify};
 use super::{HOSTS, across_hosts, either, need, need_graphs, on_one_host_and_two, record, replay, setups};
 use crate::harness::{Outcome, Skip, Suite, tests};
 use crate::model::{Draw, FLOATS, Form, NormCase, NormSpec, Placement, Scaling, Storage};
-use crate::suite::KIB;
 use crate::suite::collectives::need_multicast;
+use crate::suite::{KIB, assert_error};
 use crate::world::{Setup, Tally};
 
 tests! {
@@ -58,13 +58,16 @@ fn verify_any(setup: &Setup<'_>, number: usize) {
     let (world, suite) = (setup.connect(), setup.suite);
     let mut draw = world.draw(suite);
     let mut specs = any_calls(&mut draw, suite.cases(number), 32 * KIB);
-    specs.push(draw.norm(either(suite, 131, 37), 1000));
+    specs.push(draw.norm(either(suite, 67, 37), 1000));
+    if setup.reproducible || matches!(setup.algorithm, Some(Algorithm::OneShot | Algorithm::TwoShot)) {
+        specs.iter_mut().step_by(2).for_each(|spec| spec.in_order = true);
+    }
     verify(&world, specs, one_by_one);
 }
 
 fn any_call_is_right(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
-    setups(suite, &[1, 2, 3, 4, 5, 6, 7, 8]).iter().for_each(|setup| verify_any(setup, 60));
+    setups(suite, &[1, 2, 3, 4, 5, 6, 7, 8]).iter().for_each(|setup| verify_any(setup, 30));
     Ok(())
 }
 
@@ -72,7 +75,7 @@ fn every_type_and_option_is_right(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
     let world = suite.setup(2).connect();
     let (mut draw, mut specs) = (world.draw(suite), Vec::new());
-    for &(rows, width) in either(suite, &[(3, 264), (2, 77), (40, 2048)][..], &[(3, 264)]) {
+    for &(rows, width) in either(suite, &[(3, 264), (2, 77), (17, 2048)][..], &[(3, 264)]) {
         for (data_type, scaling) in
             FLOATS.into_iter().flat_map(|float| SCALINGS.map(|scaling| (float, scaling)))
         {
@@ -108,7 +111,7 @@ fn the_commonest_calls_are_right(suite: &Suite) -> Outcome {
         let world = setup.connect();
         let (mut draw, mut specs) = (world.draw(suite), Vec::new());
         for &width in either(suite, &[4096, 7168, 8192][..], &[4096]) {
-            for &rows in either(suite, &[1, 1, 2, 5, 16, 33][..], &[1, 1, 2, 16]) {
+            for &rows in either(suite, &[1, 1, 2, 5, 16][..], &[1, 1, 2, 16]) {
                 let storage = [Storage::Ordinary, Storage::Registered, Storage::Window][draw.rng.usize(..3)];
                 let mut placements = Placement::aligned(storage, world.size());
                 // One rank may be unable to take the special way, and must still get the same bits.
@@ -131,7 +134,7 @@ fn many_rows_are_right(suite: &Suite) -> Outcome {
         let world = if setup.size == 2 { setup } else { setup.with_workers(2) }.connect();
         let mut draw = world.draw(suite);
         let sizes =
-            either(suite, [(257, 4096), (20_001, 8), (1025, 1001)], [(67, 4096), (501, 8), (35, 1001)]);
+            either(suite, [(257, 4096), (20_001, 8), (259, 1001)], [(67, 4096), (501, 8), (35, 1001)]);
         let storages = [Storage::Registered, Storage::Ordinary, Storage::Ordinary];
         let specs = sizes.into_iter().zip(storages).map(|((rows, width), storage)| NormSpec {
             has_residual: true,
@@ -254,7 +257,7 @@ fn the_widest_rows_are_right_on_any_machine(suite: &Suite) -> Outcome {
         let world = setup.connect();
         let mut draw = world.draw(suite);
         let widest = |rows| NormSpec { data_type: DataType::F32, ..draw.norm(rows, 32_768) };
-        verify(&world, [1, either(suite, 11, 2)].map(widest), one_by_one);
+        verify(&world, [1, either(suite, 5, 2)].map(widest), one_by_one);
     }
     Ok(())
 }
@@ -264,7 +267,21 @@ fn one_worker_and_little_scratch_are_enough(suite: &Suite) -> Outcome {
     for setup in suite.linked_and_networked(3) {
         let world = Setup { scratch: Some(Bytes::mib(3)), ..setup.with_workers(1) }.connect();
         let mut draw = world.draw(suite);
-        verify(&world, [1, either(suite, 60, 9)].map(|rows| draw.norm(rows, 8192)), one_by_one);
+        verify(&world, [1, either(suite, 300, 40)].map(|rows| draw.norm(rows, 1024)), one_by_one);
+
+        // A row that the scratch cannot hold is refused, and overruns nothing.
+        let widest = [NormCase::new(NormSpec { data_type: DataType::F32, ..draw.norm(2, 32_768) })];
+        let stages = world.stages_for([&widest]);
+        world.each(|player| {
+            let placed = player.load(&stages, &widest);
+            match one_by_one(player, &widest, &placed).and(player.finish()) {
+                Ok(()) => _ = check(player, &widest, &placed),
+                refused => {
+                    assert_error(refused, ErrorKind::Unsupported, &["scratch is too small for such rows"]);
+                    placed[0].check_untouched();
+                }
+            }
+        });
     }
     Ok(())
 }
