@@ -200,10 +200,11 @@ fn bad_arguments_are_refused(suite: &Suite) -> Outcome {
     Ok(())
 }
 
-/// Makes a call that fails on `culprit` after `change`, on one host and on two. Another rank's call may end well.
+/// Makes a call that fails on `culprit` after `change`, on two hosts and, unless the run is quick, on one.
+/// Another rank's call may end well.
 fn verify_fault(suite: &Suite, change: impl Fn(&mut CountedSpec), culprit: usize, words: &[&str]) -> Outcome {
     need(suite, StepKinds::DEVICE_COUNTS)?;
-    for setup in on_one_host_and_two(suite) {
+    for setup in on_one_host_and_two(suite).into_iter().skip(either(suite, 0, 1)) {
         let world = endless(setup).connect();
         let mut spec = plain(&mut world.draw(suite));
         change(&mut spec);

@@ -231,7 +231,7 @@ fn a_combine_with_other_tokens_is_an_error(suite: &Suite) -> Outcome {
 
 fn ranks_that_make_different_calls_get_a_mismatch(suite: &Suite) -> Outcome {
     need(suite, StepKinds::EXPERTS)?;
-    for setup in on_one_host_and_two(suite) {
+    for setup in on_one_host_and_two(suite).into_iter().take(suite.cases(2)) {
         // Rank 2 combines while the others dispatch again, or dispatches with another handle of the same shape.
         for (odd_rig, odd_call) in [(0, Call::Combine), (1, Call::Dispatch)] {
             let world = endless(setup.clone()).connect();

@@ -113,12 +113,13 @@ fn every_layout_and_routing_is_right(suite: &Suite) -> Outcome {
             ..packed
         },
     ];
-    for &layer in &layers[..either(suite, 7, 4)] {
+    for (index, &layer) in layers[..either(suite, 7, 4)].iter().enumerate() {
         let mut specs = Vec::from(Routing::ALL.map(|routing| draw.full_round(layer, routing)));
         for tokens in [vec![0; size], (0..size).map(|rank| rank % 2 * 3).collect()] {
             specs.push(RoundSpec { tokens, ..draw.round(layer, Routing::Scattered) });
         }
-        verify(&world, specs);
+        // In a quick run the layers share the rounds out.
+        verify(&world, specs.into_iter().skip(either(suite, 0, index)).step_by(either(suite, 1, 4)));
     }
     Ok(())
 }
@@ -147,7 +148,7 @@ fn a_usual_layer_is_right(suite: &Suite) -> Outcome {
         let mut draw = world.draw(suite);
         for fp8 in [false, true] {
             let layer =
-                Layer { fp8, ..Layer::new(256, 8, 7168, either(suite, 64_usize, 6).div_ceil(world.size())) };
+                Layer { fp8, ..Layer::new(256, 8, 7168, either(suite, 64_usize, 3).div_ceil(world.size())) };
             let stored = |storage| RoundSpec {
                 placements: Placement::aligned(storage, world.size()),
                 ..draw.full_round(layer, Routing::Scattered)
@@ -170,7 +171,7 @@ fn max_rows_are_enough_for_the_worst_routing(suite: &Suite) -> Outcome {
         // One expert's rows are exactly as many.
         (Layer { max_rows: Some(5 * size), ..packed }, Some(5 * size)),
     ];
-    for (layer, expected) in layers {
+    for (layer, expected) in layers.into_iter().step_by(either(suite, 1, 3)) {
         let routing = if layer.max_rows.is_some() { Routing::OneExpert } else { Routing::OneRank };
         let rig = Rig::new(&world, (0..2).map(|_| draw.full_round(layer, routing)), 1);
         world.each(|player| {
@@ -213,9 +214,10 @@ fn blocking_calls_are_right(suite: &Suite) -> Outcome {
     Ok(())
 }
 
-/// One host and two, or the launcher's ranks.
+/// One host and two, or the launcher's ranks. A quick run has only the two hosts, of which one has links inside it.
 fn near_and_far(suite: &Suite) -> Vec<Setup<'_>> {
-    on_one_host_and_two(suite).into_iter().take(if suite.launch.is_some() { 1 } else { 2 }).collect()
+    let [near, far] = on_one_host_and_two(suite);
+    if suite.launch.is_some() { vec![near] } else { either(suite, vec![near, far.clone()], vec![far]) }
 }
 
 fn other_collectives_may_come_between_halves(suite: &Suite) -> Outcome {
@@ -329,13 +331,13 @@ fn other_settings_do_not_matter(suite: &Suite) -> Outcome {
         Setup { reproducible: true, ..two_hosts.with_workers(2) },
         one_host.forcing(Algorithm::OneShot),
     ];
-    setups.iter().for_each(|setup| verify_any(&setup.connect(), suite, 3));
+    setups[..suite.cases(3)].iter().for_each(|setup| verify_any(&setup.connect(), suite, 3));
     Ok(())
 }
 
 fn one_thread_may_call_for_all_ranks_in_a_group(suite: &Suite) -> Outcome {
     need(suite, StepKinds::EXPERTS)?;
-    for setup in on_one_host_and_two(suite) {
+    for setup in near_and_far(suite) {
         let world = setup.connect();
         let rig = Rig::new(&world, [world.draw(suite).full_round(SMALL, Routing::Scattered)], 1);
         for calls in [&WHOLE[..], &HALVES] {
@@ -354,7 +356,7 @@ fn a_slow_rank_is_not_overtaken(suite: &Suite) -> Outcome {
     for setup in on_one_host_and_two(suite) {
         let world = setup.connect();
         let mut draw = world.draw(suite);
-        let routings = Routing::ALL.into_iter().cycle().take(suite.cases(60));
+        let routings = Routing::ALL.into_iter().cycle().take(either(suite, 60, 3));
         let rig = Rig::new(&world, routings.map(|routing| draw.round(SMALL, routing)), 1);
         world.each(|player| {
             let mut rng = suite.rng("pauses");
@@ -374,7 +376,7 @@ fn a_slow_rank_is_not_overtaken(suite: &Suite) -> Outcome {
 
 fn a_handle_is_remade_after_a_shrink(suite: &Suite) -> Outcome {
     need(suite, StepKinds::EXPERTS)?;
-    for setup in on_one_host_and_two(suite) {
+    for setup in near_and_far(suite) {
         let world = setup.connect();
         let rig = Rig::new(&world, [world.draw(suite).full_round(SMALL, Routing::Scattered)], 1);
         let shrunk = world.each(|player| (player.index != 1).then(|| player.shrink([Rank(1)]).unwrap()));

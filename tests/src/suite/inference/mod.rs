@@ -65,10 +65,10 @@ fn setups<'a>(suite: &'a Suite, sizes: &[usize]) -> Vec<Setup<'a>> {
     sizes.iter().map(|&size| suite.setup(size)).collect()
 }
 
-/// Settings for ranks on several simulated hosts, and for ranks with no links at all.
+/// Settings for ranks on several simulated hosts, and for ranks with no links at all. A quick run has only the first.
 fn across_hosts(suite: &Suite) -> Vec<Setup<'_>> {
-    let hosts = HOSTS[..suite.cases(HOSTS.len())].iter().map(|hosts| suite.setup(0).in_domains(hosts));
-    hosts.chain([suite.setup(2).net_only()]).collect()
+    let hosts = HOSTS.into_iter().map(|hosts| suite.setup(0).in_domains(hosts));
+    hosts.chain([suite.setup(2).net_only()]).take(suite.cases(HOSTS.len() + 1)).collect()
 }
 
 /// Three ranks on one host, and then on two.

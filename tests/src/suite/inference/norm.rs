@@ -243,8 +243,9 @@ fn calls_across_hosts_are_right(suite: &Suite) -> Outcome {
 fn forced_algorithms_are_right_across_hosts(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
     use Algorithm::{Hierarchical, OneShot, Ring, Tree, TwoShot};
-    let algorithms = [Hierarchical, Hierarchical, OneShot, TwoShot, Ring, Tree];
-    for (algorithm, hosts) in algorithms.into_iter().zip(HOSTS[..suite.cases(2)].iter().cycle()) {
+    let algorithms = [Hierarchical, Ring, OneShot, Hierarchical, Tree, TwoShot];
+    for (algorithm, hosts) in algorithms.into_iter().zip(HOSTS[..2].iter().cycle()).take(either(suite, 6, 1))
+    {
         verify_any(&suite.setup(0).in_domains(hosts).forcing(algorithm), 16);
     }
     Ok(())
@@ -253,7 +254,8 @@ fn forced_algorithms_are_right_across_hosts(suite: &Suite) -> Outcome {
 /// A row is never split, so the widest take the most scratch and staging.
 fn the_widest_rows_are_right_on_any_machine(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
-    for setup in across_hosts(suite).into_iter().chain(suite.linked_and_networked(either(suite, 8, 3))) {
+    let all = across_hosts(suite).into_iter().chain(suite.linked_and_networked(8)).collect();
+    for setup in either(suite, all, Vec::from(on_one_host_and_two(suite))) {
         let world = setup.connect();
         let mut draw = world.draw(suite);
         let widest = |rows| NormSpec { data_type: DataType::F32, ..draw.norm(rows, 32_768) };
@@ -307,8 +309,14 @@ fn a_call_is_one_launch(suite: &Suite) -> Outcome {
 fn a_graph_replays_with_new_values(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
     need_graphs(suite)?;
-    let ([one_host, two_hosts], group): (_, Issue) = (on_one_host_and_two(suite), as_group);
-    for (setup, issue) in [(&one_host, group), (&one_host, one_by_one), (&two_hosts, one_by_one)] {
+    let [one_host, two_hosts] = on_one_host_and_two(suite);
+    let ways = [
+        (&one_host, one_by_one as Issue),
+        (&two_hosts, as_group),
+        (&one_host, as_group),
+        (&two_hosts, one_by_one),
+    ];
+    for &(setup, issue) in &ways[..either(suite, 4, 2)] {
         let world = setup.connect();
         let mut draw = world.draw(suite);
         let mut specs = any_calls(&mut draw, suite.cases(8), 32 * KIB);
@@ -329,7 +337,7 @@ fn a_graph_replays_with_new_values(suite: &Suite) -> Outcome {
             placed.iter().for_each(|placed| placed.check_untouched());
             graph
         });
-        for cases in (1..=either(suite, 3, 2)).map(refreshed) {
+        for cases in (1..=2).map(refreshed) {
             let hashes = world.each(|player| {
                 let placed = player.load(&stages, &cases);
                 replay(player, &*graphs[player.index]).unwrap();

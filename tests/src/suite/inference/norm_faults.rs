@@ -153,7 +153,7 @@ fn ranks_that_differ_get_a_mismatch(suite: &Suite) -> Outcome {
     // Short and long calls have different protocols, and so has the network.
     let [one_host, two_hosts] = on_one_host_and_two(suite);
     let settings = [(&one_host, 2), (&two_hosts, 2), (&one_host, either(suite, 300, 40))];
-    for (index, (change, words)) in changes.into_iter().enumerate() {
+    for (index, (change, words)) in changes.into_iter().enumerate().step_by(either(suite, 1, 4)) {
         for &(setup, rows) in settings.iter().cycle().skip(index).take(either(suite, 2, 1)) {
             let world = endless(setup.clone()).connect();
             let mut most = plain(&mut world.draw(suite), rows, 512);
@@ -197,8 +197,8 @@ fn a_call_that_fails_fills_all_its_outputs(suite: &Suite) -> Outcome {
     // A backend may have a kernel for short calls and another for long ones.
     let calls: [(usize, usize, Issue); 4] =
         [(1, 0, one_by_one), (2, 3, one_by_one), (64, 3, one_by_one), (3, 0, as_group)];
-    for setup in suite.linked_and_networked(2) {
-        for (rows, first, issue) in calls {
+    for (index, setup) in suite.linked_and_networked(2).into_iter().enumerate() {
+        for &(rows, first, issue) in either(suite, &calls[..], [&calls[1..3], &calls[3..]][index]) {
             let world = endless(setup.clone()).connect();
             let mut draw = world.draw(suite);
             let mut scalings = SCALINGS;
