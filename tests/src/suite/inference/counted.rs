@@ -236,8 +236,13 @@ fn counts_beyond_the_input_are_an_error(suite: &Suite) -> Outcome {
         1,
         &["64 elements", "input has 60", "rank 1"],
     )?;
-    // As elements this is 2^64, which must not wrap around to none.
-    verify_fault(suite, |spec| spec.bad_count = Some((1, 1, 1 << 62)), 1, &["input has 60", "rank 1"])
+    // As elements this is 2^64, which must not wrap around to none. It is too much for both buffers, so either is named.
+    verify_fault(
+        suite,
+        |spec| spec.bad_count = Some((1, 1, 1 << 62)),
+        1,
+        &["counts add up to", "has 60", "rank 1"],
+    )
 }
 
 fn counts_beyond_the_output_are_an_error(suite: &Suite) -> Outcome {
