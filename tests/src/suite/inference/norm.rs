@@ -30,6 +30,7 @@ tests! {
         calls_across_hosts_are_right,
         forced_algorithms_are_right_across_hosts,
         the_widest_rows_are_right_on_any_machine,
+        the_widest_rows_are_reproducible,
         one_worker_and_little_scratch_are_enough,
         a_call_is_one_launch,
         a_graph_replays_with_new_values,
@@ -260,6 +261,18 @@ fn the_widest_rows_are_right_on_any_machine(suite: &Suite) -> Outcome {
         let mut draw = world.draw(suite);
         let widest = |rows| NormSpec { data_type: DataType::F32, ..draw.norm(rows, 32_768) };
         verify(&world, [1, either(suite, 5, 2)].map(widest), one_by_one);
+    }
+    Ok(())
+}
+
+/// Only the algorithms that fold in rank order may serve these, and they need room for a row from every rank.
+fn the_widest_rows_are_reproducible(suite: &Suite) -> Outcome {
+    need(suite, StepKinds::NORM)?;
+    for setup in setups(suite, &[4, 8]) {
+        let world = Setup { reproducible: true, ..setup }.connect();
+        let widest =
+            NormSpec { data_type: DataType::F32, in_order: true, ..world.draw(suite).norm(2, 32_768) };
+        verify(&world, [widest], one_by_one);
     }
     Ok(())
 }
