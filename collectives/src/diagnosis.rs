@@ -40,11 +40,15 @@ pub(crate) fn bad_data(ours: &str, [what, first, second]: [u64; 3], ranks: usize
             format!("the count from rank {} is negative: {signed}", first - ranks)
         }
         Some(BadData::InputTooShort) => {
-            format!("the counts add up to {first} elements, but the input has {second}")
+            format!("the counts add up to at least {first} elements, but the input has {second}")
         }
         Some(BadData::OutputTooShort) => {
-            format!("the counts add up to {first} elements, but the output has {second}")
+            format!("the counts add up to at least {first} elements, but the output has {second}")
         }
+        Some(BadData::OutOfTurn) => format!(
+            "the halves that rank {first} has run on this handle do not alternate, as when graphs replay in another order \
+             than they were captured in"
+        ),
         _ => "a count in device memory is out of range".into(),
     };
     Error::invalid(message).during(ours)
@@ -60,8 +64,13 @@ pub(crate) fn mismatch(bootstrap: &Bootstrap, peer: Rank, ours: &str, theirs: &s
     let (me, name) = (bootstrap.rank(), bootstrap.describe(peer));
     let error = if ours == theirs {
         let message = format!("{me} and {name} both called {ours}, but the calls do not match");
+        let compared = match ours.split('(').next().and_then(|name| name.parse().ok()) {
+            Some(Collective::AllReduceRmsNorm) => "epsilon, bias and scale, all or none have a residual",
+            Some(Collective::Dispatch | Collective::Combine) => "handle",
+            _ => "counts per rank",
+        };
         Error::new(ErrorKind::Mismatch, message)
-            .with_hint("check that they give the same counts per rank and other arguments, and group the same collectives")
+            .with_hint(format!("check that they give the same {compared}, and group the same collectives"))
     } else {
         Error::new(ErrorKind::Mismatch, format!("{me} called {ours}, but {name} called {theirs}"))
             .with_hint("ranks must make the same calls in the same order")

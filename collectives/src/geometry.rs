@@ -2,6 +2,7 @@
 //! rank arrives at the same one.
 
 use weftline_hal_core::exec::channel::{Channels, Layout, MAILBOX_SIZE, Role};
+use weftline_hal_core::exec::operands::MOST_WIDTH;
 use weftline_hal_core::exec::{Binding, Limits, queue};
 use weftline_hal_core::plan::{Message, StepKinds};
 use weftline_hal_core::topology::Topology;
@@ -214,7 +215,9 @@ fn divide(room: usize, mailboxes: usize, limits: &Limits) -> Layout {
     // Two hops of LL, each at twice the data's size, with every slot rounded up to 16 bytes.
     let ll = if limits.ll_size.0 == 0 { 0 } else { 4 * (limits.ll_size.0 + 16 * mailboxes) };
     layout.ll = Bytes(ll.next_multiple_of(128).min(half / 2) & !127);
-    let scratch = (8 * limits.round_size.0).max(mailboxes * Bytes::kib(64).0);
+    // Up to 16 local ranks have four slots each for the longest row of RMSNorm.
+    let for_rows = mailboxes.min(16) * 4 * MOST_WIDTH * size_of::<f32>();
+    let scratch = (8 * limits.round_size.0).max(mailboxes * Bytes::kib(64).0).max(for_rows);
     layout.scratch = Bytes(scratch.min(half - layout.ll.0) & !127);
     layout
 }

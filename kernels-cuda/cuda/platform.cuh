@@ -14,6 +14,7 @@ INLINE void barrier() { __syncthreads(); }
 INLINE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 INLINE u32 warp_vote(bool vote) { return __ballot_sync(~0u, vote); }
 INLINE void warp_barrier() { __syncwarp(); }
+INLINE float warp_read(float value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 INLINE u32 count_ones(u32 word) { return __popc(word); }
 
 // Data that only passes through is evicted first from the second-level cache, so that it does not push out scratch.

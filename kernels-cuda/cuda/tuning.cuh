@@ -5,7 +5,7 @@ namespace weftline::gpu {
 
 // THREADS comes from the compiler's command line, so that the host has the same.
 INLINE constexpr u32 thread_count() { return THREADS; }
-constexpr u32 WARP_SIZE = 32, VOTE_WIDTH = 32;
+constexpr u32 WARP_SIZE = 32, VOTE_WIDTH = 32, READING_WARPS = THREADS / WARP_SIZE;
 constexpr bool PEER_WRITES = true, COPIES_HALT = true;
 
 // As deep as 128 registers for each thread allow.

@@ -61,6 +61,15 @@ inline bool barrier_any(bool vote) { return block_barrier(vote).yes != 0; }
 inline u32 warp_vote(bool vote) { return ::warp_barrier(vote); }
 inline void warp_barrier() { ::warp_barrier(false); }
 
+inline float warp_read(float value, u32 lane) {
+    __shared__ float values[THREADS];
+    values[thread_index()] = value;
+    warp_barrier();
+    value = values[thread_index() / WARP_SIZE * WARP_SIZE + lane];
+    warp_barrier();
+    return value;
+}
+
 // Each poll gives way to all other threads, so few of them fill a millisecond.
 constexpr u32 POLLS_PER_INSPECTION = 32;
 inline void between_polls() { heed_faults(), yield_thread(); }

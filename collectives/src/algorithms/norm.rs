@@ -88,7 +88,7 @@ impl Epilogue {
         }
         let of_copies = if self.measures_once { Norm::Apply } else { Norm::Measure };
         let first = (!moves.is_empty()).then_some(Action::Move(moves));
-        let last = (!copies.is_empty()).then_some(Action::Normalize(of_copies, copies));
+        let last = copies.chunks(Step::MAX_NORMS).map(|some| Action::Normalize(of_copies, some.to_vec()));
         first.into_iter().chain(through_spare).chain(last).collect()
     }
 }

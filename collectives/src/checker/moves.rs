@@ -51,6 +51,9 @@ impl Machine<'_> {
         let places: usize =
             transfers.iter().map(|transfer| transfer.sources.len() + transfer.targets.len()).sum();
         Defect::Malformed.when(places > Step::MAX_PLACES, "a move names too many places")?;
+        let is_plain =
+            transfers.len() == 1 || (transfers.len() <= Step::MAX_NORMS && places == transfers.len());
+        Defect::Malformed.when(norm.is_some() && !is_plain, "a norm has too many transfers")?;
         let state = &self.states[me.index()];
         let sequence = state.at.sequence;
         for transfer in transfers {

@@ -85,10 +85,12 @@ impl Machine<'_> {
             let reader = match routing {
                 Routing::SendTokens => Routing::ReceiveTokens,
                 Routing::SendRows => Routing::ReceiveRows,
-                // Any peer may have lent its rows.
-                Routing::ReceiveRows if rank != me => {
-                    Defect::Race
-                        .when(state.at.call != call, "it reads the rows of a rank that has left the call")?;
+                // Any peer may have lent its buffer.
+                Routing::ReceiveTokens | Routing::ReceiveRows if rank != me => {
+                    Defect::Race.when(
+                        state.at.call != call,
+                        "it reads the buffer of a rank that has left the call",
+                    )?;
                     state.visits.see(event);
                     self.states[me.index()].unconfirmed.insert(LocalRank(index as u16), event);
                     continue;

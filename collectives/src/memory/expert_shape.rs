@@ -116,14 +116,15 @@ impl ExpertShape {
         let max_rows = spanned.min(self.max_rows.unwrap_or(spanned));
 
         let payload = if self.fp8 { width } else { row }.next_multiple_of(16);
-        let routes =
+        let scales_end =
             payload + if self.fp8 { (4 * width.div_ceil(SCALE_GROUP)).next_multiple_of(16) } else { 0 };
+        let routes = scales_end + 8;
         // Long records start on a cache line, which costs them little.
         let record_size = (routes + 4 * top_k).next_multiple_of(if payload >= 8 * LINE { LINE } else { 16 });
         let head_size = (8 * (1 + local)).next_multiple_of(LINE);
         let box_size = (head_size + max_tokens * record_size).next_multiple_of(LINE);
 
-        let mut end = 8 * ranks;
+        let mut end = 8 * (2 * ranks + 1);
         let mut take = |size: usize| {
             let start = end.next_multiple_of(LINE);
             end = start + size;

@@ -143,7 +143,12 @@ impl ScheduleWriter {
         let (selector, me) = (Arc::clone(&self.selector), self.me);
         let topology = &selector.facts.topology;
         let staged = self.route(PlanKey::Routing(step), Bytes(CHUNK), DataType::U8, || {
-            routing::plan(step, topology.local_rank(me), topology.domain_of(me).ranks().len())
+            routing::plan(
+                step,
+                topology.local_rank(me),
+                topology.domain_of(me).ranks().len(),
+                selector.limits.steps,
+            )
         });
         plain(staged, pieces, Count(pieces as usize * CHUNK), pieces.into())
     }

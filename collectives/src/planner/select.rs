@@ -42,14 +42,18 @@ impl Selector {
                     .with_hint("force another algorithm, or none")
             });
         }
+        // Rows may be too long for the many inboxes of two-shot, and one-shot is no good for a large call.
+        let is_open = shape.row.is_some() && self.best_of(Algorithm::TwoShot, shape).is_err();
         let fastest = |preferred: bool| {
-            let algorithms = Algorithm::ALL.iter().filter(|&&algorithm| self.prefers(algorithm) == preferred);
+            let algorithms =
+                Algorithm::ALL.iter().filter(|&&algorithm| (is_open || self.prefers(algorithm)) == preferred);
             algorithms.filter_map(|&algorithm| self.best_of(algorithm, shape).ok()).min_by(faster)
         };
         self.measured_best(shape).or_else(|| fastest(true)).or_else(|| fastest(false)).ok_or_else(|| {
             let why = self.best_of(Algorithm::OneShot, shape).err().unwrap_or_default();
             let size = self.facts.size;
             Error::unsupported(format!("no algorithm can serve this {collective} of {size} ranks: {why}"))
+                .with_hint("if that is the scratch, raise WEFTLINE_SCRATCH")
         })
     }
 

@@ -136,10 +136,9 @@ impl Budget<'_> {
     fn largest_chunk(&self, outline: &Outline, protocol: Protocol) -> Option<usize> {
         let (breadth, ll) = (outline.breadth.max(1) as usize, protocol == Protocol::Ll);
         let mut largest = match (self.queue, self.rows) {
-            // A fast path holds the rows in registers, each padded to a power of two.
-            (_, Some(Rows { size, .. })) if ll => {
-                self.limits.ll_size.0 / 2 / size.0.next_power_of_two() * size.0
-            }
+            // A fast path holds a row in registers, which have room for a quarter of what a piece may receive.
+            (_, Some(Rows { size, .. })) if ll && size.0 > self.limits.ll_size.0 / 4 => return None,
+            (_, Some(Rows { size, .. })) if ll => (self.limits.ll_size.0 / breadth).max(size.0),
             _ if ll => (self.limits.ll_size.0 / breadth).next_multiple_of(GRAIN),
             (Some(_), _) => LARGEST_CHUNK,
             (None, _) => (self.limits.round_size.0 / breadth).clamp(self.row_or(LINE), LARGEST_CHUNK),

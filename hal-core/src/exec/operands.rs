@@ -28,8 +28,14 @@
 //!
 //! Tokens travel in one *box* per pair of ranks. A box starts with its number of records, as a `u64`. For each of the
 //! receiver's experts, two `u32` follow: how many of the sender's tokens chose it, and where the rows for those start
-//! when they come back. A record is a token, its scales if it is quantised, and its *routes*. A route is the expert
-//! above [`INDEX_BITS`] bits that count the sender's earlier tokens for that expert, or all ones for none.
+//! when they come back. A record is a token, its scales if it is quantised, a word, and its *routes*. If that word is not 0,
+//! the token is *lent*: the receiver reads it at that address instead. A route is the expert above [`INDEX_BITS`] bits
+//! that count the sender's earlier tokens for that expert, or all ones for none.
+//!
+//! The host cannot see in which order graphs replay, so each send has a *stamp*: twice its number, plus 1 if it sends rows.
+//! A workspace starts with the address of each rank's, or 0 for another domain's. Each linked rank's last stamp follows,
+//! and then the stamp that this rank last received. A send needs its last to have been received, and a receive needs equal,
+//! new stamps of its own kind.
 //!
 //! Rows come back in the order of expert and token. A token is quantised in groups of [`SCALE_GROUP`], each with the
 //! scale `max(max|x|, LEAST_PEAK) / 448`, to `x * (1 / scale)`.
@@ -84,6 +90,8 @@ codes! {
         InputTooShort,
         /// The same for the output.
         OutputTooShort,
+        /// The rank whose send or receive is missing.
+        OutOfTurn,
     }
 }
 
@@ -135,10 +143,10 @@ records! {
         ranks: u64,
     }
 
-    /// The operands of a step for experts. Fields that end in `_at` are offsets in a workspace. In a send of rows, a word
+    /// The operands of a step for experts. Fields that end in `_at` are offsets in a workspace. In a send, a word
     /// for each rank follows: the address at which that rank can read the input itself, or 0.
     ExpertsRecord as ExpertOperands {
-        /// The address of this rank's workspace. It starts with the address of each rank's, or 0 for another domain's.
+        /// The address of this rank's workspace.
         workspace: u64,
         /// The table of parts for the all-to-all from outboxes to inboxes, in bytes.
         parts_at: u64,

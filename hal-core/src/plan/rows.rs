@@ -22,7 +22,8 @@ pub enum Norm {
 pub enum Routing {
     /// Checks the counts of an all-to-all, and writes the table of its parts. It has one piece.
     ListParts,
-    /// Writes each token of the input to the box of every rank that holds one of its experts.
+    /// Writes each token of the input to the box of every rank that holds one of its experts, or tells that rank where to
+    /// read it.
     SendTokens,
     /// Sorts the tokens in this rank's boxes by expert, into the output.
     ReceiveTokens,
@@ -34,6 +35,7 @@ pub enum Routing {
 
 impl Routing {
     /// Whether the step reads what the local ranks' earlier launches wrote, and so starts by waiting for their headers.
+    /// Until they raise their flag 0, they may read what this rank has lent, as in a direct plan.
     pub const fn receives(self) -> bool {
         matches!(self, Self::ReceiveTokens | Self::ReceiveRows)
     }

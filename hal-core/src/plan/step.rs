@@ -204,7 +204,8 @@ pub enum Action {
     Await(Option<LocalRank>),
     /// Applies RMSNorm to the rows of each transfer's one source, and writes the results to the part of the call's
     /// buffers that gives its extent. No place is an LL slot, and the source is not the multicast address. A plan with
-    /// this step names the output nowhere else.
+    /// this step names the output nowhere else. There are at most [`Step::MAX_NORMS`] transfers, and only one that is alone
+    /// has targets.
     Normalize(Norm, Vec<Transfer>),
     /// Moves rows by counts in device memory. It is the first step of a lane that has one chunk.
     Route(Routing),
@@ -260,6 +261,8 @@ pub struct Step {
 impl Step {
     /// The most sources and targets in one step.
     pub const MAX_PLACES: usize = 1024;
+    /// The most transfers in one [norm](Action::Normalize).
+    pub const MAX_NORMS: usize = 32;
 
     /// The chunk that the step runs on in `round`, in a piece of `chunks` chunks.
     pub fn chunk(&self, round: u32, chunks: u32) -> Option<u32> {

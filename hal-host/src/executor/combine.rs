@@ -16,6 +16,7 @@ pub(super) unsafe fn send_rows(call: &Call) -> Checked {
     // SAFETY: the segments are those of the last dispatch, for which the inboxes and the outbox have room, and they are
     // checked against the input. No peer reads its inbox before its next receiving step.
     unsafe {
+        workspace.stamp_send(true)?;
         for (rank, &view) in (0..x.ranks).zip(views) {
             let (linked, offset) = (workspace.linked(rank), sent);
             for expert in 0..workspace.experts {
@@ -53,6 +54,7 @@ pub(super) unsafe fn receive_rows(call: &Call, floats: &mut Vec<f32>) -> Checked
     // SAFETY: the routes are those of the last dispatch, whose tokens the buffers hold. Each expert's rank has written
     // their rows to the inbox, or keeps them mapped where it has said.
     unsafe {
+        workspace.check_stamps(true)?;
         if *workspace.dispatched() != x.tokens {
             return Err((BadData::OtherTokens, x.tokens.into(), (*workspace.dispatched()).into()));
         }

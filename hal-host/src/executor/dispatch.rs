@@ -1,7 +1,7 @@
 //! The two steps that take tokens to their experts.
 
 use weftline_hal_core::exec::Call;
-use weftline_hal_core::exec::operands::{BadData, INDEX_BITS, MOST_CHOICES, SCALE_GROUP};
+use weftline_hal_core::exec::operands::{BadData, ExpertsRecord, INDEX_BITS, MOST_CHOICES, SCALE_GROUP};
 use weftline_hal_core::{Address, DataType};
 
 use super::workspace::{Checked, NO_ROUTE, Segment, Workspace, at, copy, split_route};
@@ -11,7 +11,7 @@ use crate::reduce::{DefaultEnvironment, rows};
 /// The call must be fit for `Executor::launch`.
 pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &mut Vec<u32>) -> Checked {
     let (workspace, _environment) = (Workspace::of(call), DefaultEnvironment::enter());
-    let (x, top_k) = (workspace.x, workspace.x.top_k as usize);
+    let ((x, views), top_k) = (call.operands::<ExpertsRecord>(), workspace.x.top_k as usize);
     tallies.clear();
     tallies.resize((x.experts + x.ranks) as usize, 0);
     let (counts, records) = tallies.split_at_mut(x.experts as usize);
@@ -22,6 +22,7 @@ pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &m
             Some(peer) => peer + x.inbox_at + u64::from(x.rank) * x.box_size,
             None => workspace.own(x.outbox_at) + u64::from(rank) * x.box_size,
         };
+        workspace.stamp_send(false)?;
         for token in 0..x.tokens {
             // A record has each of its token's experts once.
             let mut routes = [NO_ROUTE; MOST_CHOICES];
@@ -52,13 +53,14 @@ pub(super) unsafe fn send_tokens(call: &Call, floats: &mut Vec<f32>, tallies: &m
                 let record =
                     box_for(rank) + u64::from(x.head_size) + u64::from(*index) * u64::from(x.record_size);
                 *index += 1;
-                if let Some(first) = first_record {
-                    copy(first, record, u64::from(x.record_routes + 4 * x.top_k));
-                    continue;
-                }
-                pack(call, call.input.0 + u64::from(token) * workspace.row_size, record, floats);
+                let (view, offset) = (views[rank as usize], u64::from(token) * workspace.row_size);
+                *workspace.lent(record) = if view == 0 { 0 } else { view + offset };
                 copy(routes.as_ptr() as u64, record + u64::from(x.record_routes), 4 * top_k as u64);
-                first_record = Some(record);
+                match first_record {
+                    _ if view != 0 => {}
+                    Some(first) => copy(first, record, u64::from(x.record_routes - 8)),
+                    None => pack(call, call.input.0 + offset, *first_record.insert(record), floats),
+                }
             }
         }
 
@@ -113,6 +115,7 @@ pub(super) unsafe fn receive_tokens(call: &Call) -> Checked {
     let box_from = |rank: u32| workspace.own(x.inbox_at) + u64::from(rank) * x.box_size;
     // SAFETY: every rank's send has filled its box, and rows are written only once all are known to fit.
     unsafe {
+        workspace.check_stamps(false)?;
         let (mut start, mut end) = (0, 0);
         for expert in 0..*experts {
             let mut rows = 0;
@@ -145,7 +148,8 @@ pub(super) unsafe fn receive_tokens(call: &Call) -> Checked {
                     routes.filter(|(expert, _)| (*first..first + experts).contains(expert))
                 {
                     let row = u64::from((*workspace.segment(rank, expert - first)).start + earlier);
-                    copy(record, call.output.0 + row * row_size, row_size);
+                    let token = Some(*workspace.lent(record)).filter(|&lent| lent != 0).unwrap_or(record);
+                    copy(token, call.output.0 + row * row_size, row_size);
                     copy(record + u64::from(x.record_scales), x.scales + row * scales_size, scales_size);
                 }
             }

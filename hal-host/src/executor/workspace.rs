@@ -68,6 +68,50 @@ impl<'a> Workspace<'a> {
         Some(unsafe { *at(self.x.workspace, rank) }).filter(|&address| address != 0)
     }
 
+    /// Where a workspace has the last stamp of `rank`. The rank after the last stands for the last receive.
+    fn stamp(&self, workspace: u64, rank: u32) -> *mut u64 {
+        at(workspace, self.x.ranks + rank)
+    }
+
+    /// Gives every linked rank the stamp of this send.
+    ///
+    /// # Safety
+    /// The call must be fit for `Executor::launch`.
+    pub unsafe fn stamp_send(&self, is_rows: bool) -> Checked {
+        let x = self.x;
+        // SAFETY: the caller's promise. No peer reads a stamp before its next receiving step.
+        unsafe {
+            let received = *self.stamp(x.workspace, x.ranks);
+            if *self.stamp(x.workspace, x.rank) != received {
+                return Err((BadData::OutOfTurn, x.rank.into(), 0));
+            }
+            for peer in (0..x.ranks).filter_map(|rank| self.linked(rank)) {
+                *self.stamp(peer, x.rank) = (received | 1) + 1 + u64::from(is_rows);
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that every linked rank has made the send that this step receives.
+    ///
+    /// # Safety
+    /// The call must be fit for `Executor::launch`, and all local ranks must have started it.
+    pub unsafe fn check_stamps(&self, is_rows: bool) -> Checked {
+        let x = self.x;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (own, of) = (*self.stamp(x.workspace, x.rank), |rank| *self.stamp(x.workspace, rank));
+            let is_new =
+                self.stamp(x.workspace, x.ranks).replace(own) != own && own % 2 == u64::from(is_rows);
+            match (0..x.ranks).find(|&rank| !is_new || (self.linked(rank).is_some() && of(rank) != own)) {
+                Some(rank) => {
+                    Err((BadData::OutOfTurn, if is_new && of(rank) < own { rank } else { x.rank }.into(), 0))
+                }
+                None => Ok(()),
+            }
+        }
+    }
+
     pub fn segment(&self, rank: u32, local_expert: u32) -> *mut Segment {
         at(self.own(self.x.segments_at), rank * self.experts + local_expert)
     }
@@ -80,6 +124,11 @@ impl<'a> Workspace<'a> {
     /// The number of tokens in the last dispatch.
     pub fn dispatched(&self) -> *mut u32 {
         self.start(self.x.experts + 1)
+    }
+
+    /// The word of a record that says where its token is lent.
+    pub fn lent(&self, record: u64) -> *mut u64 {
+        (record + u64::from(self.x.record_routes - 8)) as *mut u64
     }
 
     pub fn routes(&self, token: u32) -> *mut u32 {

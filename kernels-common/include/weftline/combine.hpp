@@ -25,11 +25,11 @@ OUTLINE bool send_rows(const Piece& piece, RowSender& memory) {
     fetch_operands(piece, memory.x);
     const ExpertOperands& x = memory.x;
     u32 experts = expert_count(x, x.rank), segments = experts * x.ranks, size = x.width << piece.work.element_shift;
-    bool failed = false, is_wide = (piece.work.buffers[INPUT] | size) % 16 == 0;
+    bool failed = stamp_send(piece, x, true), is_wide = (piece.work.buffers[INPUT] | size) % 16 == 0;
     for_threads(segments, [&](u32 i) {
         u32 rank = i / experts;
         Segment segment = Segment::load(x, i);
-        u64 view = gpu::load_image(operand_words(piece) + (sizeof(ExpertOperands) / 8 + rank)), workspace = workspace_of(x, rank);
+        u64 view = view_for(piece, rank), workspace = workspace_of(x, rank);
         if (segment.count != 0 && segment.start + segment.count > x.rows) failed = reject(piece, TOO_MANY_ROWS, segment.start + segment.count, x.rows);
         memory.counts[i] = view != 0 ? 0 : segment.count;
         u32 expert = first_expert(x, x.rank) + i - rank * experts;
@@ -116,6 +116,7 @@ OUTLINE bool receive_rows(const Piece& piece, RowReceiver& memory) {
     fetch_operands(piece, memory.x);
     const ExpertOperands& x = memory.x;
     u32 dispatched = gpu::load<u32>(x.workspace + x.starts_at + 4 * (x.experts + 1)), size = x.width << piece.work.element_shift;
+    if (gpu::barrier_any(check_stamps(piece, x, true))) return false;
     if (dispatched != x.tokens) return gpu::thread_index() != 0 || !reject(piece, OTHER_TOKENS, x.tokens, dispatched);
     Range own = Range::of(piece, x.tokens);
 #pragma unroll 1

@@ -1,6 +1,7 @@
 // The two steps that take tokens to their experts. No piece waits for another of its launch: each works out for itself
 // how many tokens come before its own.
 #pragma once
+#include "handshake.hpp"
 #include "routing.hpp"
 
 namespace weftline {
@@ -17,7 +18,7 @@ struct TokenSender {
     };
     // Each entry's rank above its expert, or NO_ROUTE. In the piece's own tiles, the later half has the entries' routes.
     u32 entries[2 * ENTRIES];
-    // The record that an entry opens, or 0 if an earlier one of its token has the same rank.
+    // The record that an entry opens, or 0 if an earlier one of its token has the same rank. It is odd if the token is lent.
     u64 records[ENTRIES];
     Scan scan;
 
@@ -64,9 +65,11 @@ INLINE bool tally_choices(const Piece& piece, TokenSender& memory, u32 first, u3
     return true;
 }
 
-// Gives a tile's tokens their routes and their records, and adds them to the counts.
-INLINE void open_records(TokenSender& memory, u32 first, u32 count) {
+// Gives a tile's tokens their routes and their records, and adds them to the counts. True, in every thread, if any record
+// needs a copy of its token.
+INLINE bool open_records(const Piece& piece, TokenSender& memory, u32 first, u32 count) {
     const ExpertOperands& x = memory.x;
+    bool copies = false;
     u32* routes = memory.entries + TokenSender::ENTRIES;
     for_threads(count * x.top_k, [&](u32 entry) {
         u32 chosen = memory.entries[entry], route = NO_ROUTE, repeats = ~0u, earlier = (1u << entry / x.top_k) - 1;
@@ -75,14 +78,19 @@ INLINE void open_records(TokenSender& memory, u32 first, u32 count) {
         gpu::store<u32>(x.workspace + x.routes_at + 4 * (first * x.top_k + entry), route);
         routes[entry] = repeats & TokenSender::SAME_EXPERT ? NO_ROUTE : route;
         u32 rank = chosen >> 16;
-        memory.records[entry] = repeats & TokenSender::SAME_RANK ? 0 : memory.box_for(rank) + x.head_size + u64(index(x.experts + rank)) * x.record_size;
+        memory.records[entry] = 0;
+        if (repeats & TokenSender::SAME_RANK) return;
+        u64 record = memory.box_for(rank) + x.head_size + u64(index(x.experts + rank)) * x.record_size, view = view_for(piece, rank);
+        gpu::store<u64>(record + x.record_routes - 8, view == 0 ? 0 : view + (u64(first + entry / x.top_k) * x.width << piece.work.element_shift));
+        memory.records[entry] = record + (view != 0), copies |= view == 0;
     });
-    gpu::barrier();
+    copies = gpu::barrier_any(copies);
     for_threads(x.experts + x.ranks, [&](u32 tally) { memory.counts[tally] += gpu::count_ones(memory.masks[tally]); });
     for_threads(count * x.top_k * x.top_k, [&](u32 item) {
         u32 entry = item / x.top_k, k = item - entry * x.top_k;
-        if (u64 record = memory.records[entry]) gpu::store<u32>(record + x.record_routes + 4 * k, routes[entry - entry % x.top_k + k]);
+        if (u64 record = memory.records[entry] & ~1ull) gpu::store<u32>(record + x.record_routes + 4 * k, routes[entry - entry % x.top_k + k]);
     });
+    return copies;
 }
 
 // Writes a tile's tokens to their records as E4M3. A first pass finds the peak of every eight elements.
@@ -152,24 +160,27 @@ OUTLINE bool send_tokens(const Piece& piece, TokenSender& memory) {
         count = is_own ? min(own.end - first, min(TokenSender::ENTRIES / x.top_k, 32u)) : min(own.start - first, 2 * TokenSender::ENTRIES / x.top_k);
         if (!tally_choices(piece, memory, first, count, is_own)) return false;
         if (!is_own) continue;
-        open_records(memory, first, count);
+        bool copies = open_records(piece, memory, first, count) && x.record_scales == 0;
         u64 tokens = piece.work.buffers[INPUT] + u64(first) * size;
         if (x.record_scales != 0) with_form(piece.work.data_type, is_wide, [&](auto form) { quantise_tokens(form, memory, tokens, count); });
-        for_warps(x.record_scales != 0 ? 0 : count * tiles, [&](u32 unit) {
+        for_warps(copies ? count * tiles : 0, [&](u32 unit) {
             u32 token = unit / tiles;
-            copy_tile(tokens + u64(token) * size, size, unit - token * tiles, is_wide, x.top_k, [&](u32 k) { return memory.records[token * x.top_k + k]; });
+            copy_tile(tokens + u64(token) * size, size, unit - token * tiles, is_wide, x.top_k, [&](u32 k) {
+                u64 record = memory.records[token * x.top_k + k];
+                return record & 1 ? 0 : record;
+            });
         });
         gpu::barrier();
     }
     if (piece.number + 1 == piece.work.pieces) close_boxes(memory);
-    return true;
+    return !stamp_send(piece, x, false);
 }
 
 // A block's shared memory while it receives tokens. A segment is the rows of one expert from one rank.
 struct TokenReceiver {
     static constexpr u32 RECORDS = 128, ENTRIES = MOST_EXPERTS;
     ExpertOperands x;
-    u64 records[RECORDS];
+    u64 records[RECORDS];  // Or, for a token that is lent, where that lies.
     // The segments' counts at first, and then each expert's first row.
     u32 starts[2 * MOST_EXPERTS + 1];
     // The running sums of the segments, by expert and then rank, and those of the ranks' records.
@@ -186,8 +197,13 @@ struct TokenReceiver {
 // Works out where the segments lie. False, in every thread, if they do not fit.
 INLINE bool place_segments(const Piece& piece, TokenReceiver& memory, u32 experts) {
     const ExpertOperands& x = memory.x;
-    for_threads(experts * x.ranks, [&](u32 i) { memory.starts[i] = gpu::load<u32>(memory.box_from(i % x.ranks) + 8 * (1 + i / x.ranks)); });
-    for_threads(x.ranks, [&](u32 rank) { memory.rows[rank] = gpu::load<u32>(memory.box_from(rank)); });
+    // The last threads start, so that these loads are on their way together with those of the stamps.
+#pragma unroll 1
+    for (u32 i = my_slot(); i < (experts + 1) * x.ranks; i += gpu::thread_count()) {
+        u32 count = gpu::load<u32>(memory.box_from(i % x.ranks) + 8 * (i / x.ranks));
+        (i < x.ranks ? memory.rows[i] : memory.starts[i - x.ranks]) = count;
+    }
+    if (gpu::barrier_any(check_stamps(piece, x, false))) return false;
     memory.scan.run(memory.starts, memory.segment_sums, experts * x.ranks);
     memory.scan.run(memory.rows, memory.record_sums, x.ranks);
     for_threads(experts, [&](u32 e) { memory.rows[e] = x.rows_per_expert != 0 ? x.rows_per_expert : divide_up(memory.rows_of(e), x.align) * x.align; });
@@ -228,9 +244,10 @@ OUTLINE bool receive_tokens(const Piece& piece, TokenReceiver& memory) {
         for_threads(count * x.top_k, [&](u32 entry) {
             u32 i = entry / x.top_k, k = entry - i * x.top_k, rank = find_run(memory.record_sums, x.ranks, first + i);
             u64 record = memory.box_from(rank) + x.head_size + u64(first + i - memory.record_sums[rank]) * x.record_size;
+            u64 lent = gpu::load<u64>(record + x.record_routes - 8);
             u32 route = gpu::load<u32>(record + x.record_routes + 4 * k), e = (route >> INDEX_BITS) - lowest;
             memory.rows[entry] = e < experts ? memory.start_of(e, rank) + (route & INDEX_MASK) : NO_ROUTE;
-            if (k == 0) memory.records[i] = record;
+            if (k == 0) memory.records[i] = lent != 0 ? lent : record;
         });
         gpu::barrier();
         for_warps(count * tiles, [&](u32 unit) {
@@ -238,7 +255,7 @@ OUTLINE bool receive_tokens(const Piece& piece, TokenReceiver& memory) {
             bool is_row = tile < row_tiles;
             u32 size = is_row ? row_size : scales_size;
             u64 buffer = is_row ? piece.work.buffers[OUTPUT] : x.scales;
-            copy_tile(memory.records[i] + (is_row ? 0 : x.record_scales), size, is_row ? tile : tile - row_tiles, (buffer | size) % 16 == 0, x.top_k, [&](u32 k) {
+            copy_tile(memory.records[i] + (is_row ? 0 : x.record_scales), size, is_row ? tile : tile - row_tiles, (buffer | size | memory.records[i]) % 16 == 0, x.top_k, [&](u32 k) {
                 u32 row = memory.rows[i * x.top_k + k];
                 return row == NO_ROUTE ? 0 : buffer + u64(row) * size;
             });

@@ -48,6 +48,8 @@ INLINE void release_piece(const Piece& piece) {
 INLINE const u64* offer_to(Piece& piece, u32 peer) {
     const Work& work = piece.work;
     if (work.direct.lanes != 0) return piece.image + work.peers_at + (HAS_MULTICAST && work.flags & SYMMETRIC ? 0 : 2 * peer);
+    // The peer may read rows that this rank has lent. Nobody uses the offered addresses, but an offer promises a withdrawal on failure.
+    if (work.flags & RECEIVES_ROWS) return work.buffers;
     if (!(work.flags & POOLED) || work.role == SENDER) return nullptr;
     u64* share = piece.peer_buffers[piece.batch.me];
     share[INPUT] = piece.image[work.peers_at] + piece.worker * piece.image[work.peers_at + 1];
@@ -65,8 +67,9 @@ INLINE bool send_headers(Piece& piece, bool follows) {
         u32 peer = channel.writer_of(slot);
         if (peer == piece.batch.me) continue;
         if (piece.work.role == SENDER && !await_free_half(channel)) return false;
-        // The header tells peers that all earlier pieces are over. Between launches, the stream sees to that.
-        if (follows) gpu::fence_release();
+        // The header tells peers that all earlier pieces are over. Between launches the stream sees to that, but a header
+        // that announces the last launch's stores to other devices does not count on it.
+        if (follows || piece.work.flags & RECEIVES_ROWS) gpu::fence_release();
         send_header(channel, peer, channel.outbox(peer), offer_to(piece, peer));
     }
     return true;
@@ -176,8 +179,9 @@ INLINE bool run_piece(Worker& worker, Offload offload) {
 
 OUTLINE void give_up(const Worker& worker) {
     const Piece& piece = worker.piece;
-    if (gpu::PEER_WRITES && worker.progress != Progress::REFUSED && piece.work.direct.lanes != 0)
-        withdraw(piece.channel(), has_chunks(piece, piece.work.direct));
+    bool lends = piece.work.flags & RECEIVES_ROWS;
+    if (gpu::PEER_WRITES && worker.progress != Progress::REFUSED && (lends || piece.work.direct.lanes != 0))
+        withdraw(piece.channel(), lends || has_chunks(piece, piece.work.direct));
     abandon(piece.batch, [&] {
         const Work* all = reinterpret_cast<const Work*>(piece.image + piece.batch.work_at);
 #pragma unroll 1

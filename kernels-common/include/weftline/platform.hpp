@@ -36,6 +36,10 @@ constexpr u32 VOTE_WIDTH = 1;
 INLINE u32 warp_vote(bool vote) { return vote; }
 INLINE void warp_barrier() {}
 
+// The warps of a block, if a thread can read a value of another of its warp's, and else 0. The whole warp makes the call.
+constexpr u32 READING_WARPS = 0;
+INLINE float warp_read(float value, u32 /* lane */) { return value; }
+
 // Whether the backend declares the step kind of this name.
 constexpr bool PEER_WRITES = false;
 

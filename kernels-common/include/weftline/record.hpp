@@ -33,10 +33,9 @@ constexpr u32 WAIT_SKEW = 65536u;
 constexpr u32 FAST_RANKS = 8u;
 constexpr u32 LL_WORDS = 512u;
 constexpr u32 LL_DEPTH = 4u;
-constexpr u32 NORM_DEPTH = 8u;
-constexpr u32 MOST_SPREAD = 8u;
-constexpr u32 TILE_ROWS = 256u;
-constexpr u32 LEAVES = 4096u;
+constexpr u32 NORM_DEPTH = 4u;
+constexpr u32 LEAST_LEAF_SHIFT = 6u;
+constexpr u32 MOST_NORMS = 32u;
 constexpr u32 MOST_EXPERTS = 1024u;
 constexpr u32 INDEX_BITS = 20u;
 constexpr u32 SCALE_GROUP = 128u;
@@ -54,6 +53,7 @@ constexpr u32 SYMMETRIC = 128u;
 constexpr u32 LENDS = 256u;
 constexpr u32 HAS_OPERANDS = 512u;
 constexpr u32 PARTS_IN_MEMORY = 1024u;
+constexpr u32 RECEIVES_ROWS = 2048u;
 
 enum DataType : u32 { I8 = 0, U8 = 1, I32 = 2, U32 = 3, I64 = 4, U64 = 5, F16 = 6, F32 = 7, F64 = 8, BF16 = 9, F8E4M3 = 10, F8E5M2 = 11 };
 
@@ -423,7 +423,7 @@ static_assert(sizeof(LlLaunch) == 4096, "the host's size");
 
 enum Scaling : u32 { UNSCALED = 0, FIXED_SCALE = 1, SCALE_IN_MEMORY = 2, SCALE_PER_ROW = 3 };
 
-enum BadData : u32 { NO_SUCH_EXPERT = 0, TOO_MANY_ROWS = 1, EXPERT_OVERFLOWS = 2, OTHER_TOKENS = 3, NEGATIVE_COUNT = 4, INPUT_TOO_SHORT = 5, OUTPUT_TOO_SHORT = 6 };
+enum BadData : u32 { NO_SUCH_EXPERT = 0, TOO_MANY_ROWS = 1, EXPERT_OVERFLOWS = 2, OTHER_TOKENS = 3, NEGATIVE_COUNT = 4, INPUT_TOO_SHORT = 5, OUTPUT_TOO_SHORT = 6, OUT_OF_TURN = 7 };
 
 // The start of a call's operands.
 struct Operands {
@@ -475,10 +475,10 @@ struct CountsOperands {
 };
 static_assert(sizeof(CountsOperands) == 56, "the host's size");
 
-// The operands of a step for experts. Fields that end in `_at` are offsets in a workspace. In a send of rows, a word
+// The operands of a step for experts. Fields that end in `_at` are offsets in a workspace. In a send, a word
 // for each rank follows: the address at which that rank can read the input itself, or 0.
 struct ExpertOperands {
-    // The address of this rank's workspace. It starts with the address of each rank's, or 0 for another domain's.
+    // The address of this rank's workspace.
     u64 workspace;
     // The table of parts for the all-to-all from outboxes to inboxes, in bytes.
     u64 parts_at;

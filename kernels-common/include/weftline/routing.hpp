@@ -28,6 +28,37 @@ INLINE u32 rank_of(const ExpertOperands& x, u32 expert) { return ((expert + 1) *
 // The address of a rank's workspace, or 0 if that rank is in another domain.
 INLINE u64 workspace_of(const ExpertOperands& x, u32 rank) { return gpu::load<u64>(x.workspace + 8 * rank); }
 
+// Where a workspace has the stamp of the last send of `rank`. The rank after the last stands for this rank's last receive.
+INLINE u64 stamp_at(const ExpertOperands& x, u64 workspace, u32 rank) { return workspace + 8 * (x.ranks + rank); }
+
+// The block's threads give every linked rank the stamp of this send. True if this thread has found a fault.
+INLINE bool stamp_send(const Piece& piece, const ExpertOperands& x, bool is_rows) {
+    bool failed = false;
+    for_threads(piece.number == 0 ? x.ranks : 0, [&](u32 rank) {
+        u64 received = gpu::load<u64>(stamp_at(x, x.workspace, x.ranks)), workspace = workspace_of(x, rank);
+        if (rank == x.rank && gpu::load<u64>(stamp_at(x, x.workspace, rank)) != received) failed = reject(piece, OUT_OF_TURN, rank, 0);
+        if (workspace != 0) gpu::store<u64>(stamp_at(x, workspace, x.rank), (received | 1) + 1 + is_rows);
+    });
+    return failed;
+}
+
+// The block's threads check that every linked rank has made the send that this step receives. True if this thread has
+// found a fault.
+INLINE bool check_stamps(const Piece& piece, const ExpertOperands& x, bool is_rows) {
+    bool failed = false;
+    for_threads(x.ranks, [&](u32 rank) {
+        u64 own = gpu::load<u64>(stamp_at(x, x.workspace, x.rank)), theirs = gpu::load<u64>(stamp_at(x, x.workspace, rank));
+        bool keeps_count = piece.number == 0 && rank == x.rank, is_linked = workspace_of(x, rank) != 0;
+        bool is_old = keeps_count && gpu::load<u64>(stamp_at(x, x.workspace, x.ranks)) == own;
+        if (is_old || (is_linked && (theirs != own || (own & 1) != is_rows))) failed = reject(piece, OUT_OF_TURN, theirs < own ? rank : x.rank, 0);
+        if (keeps_count) gpu::store<u64>(stamp_at(x, x.workspace, x.ranks), own);
+    });
+    return failed;
+}
+
+// The address at which `rank` can read the input of a send itself, or 0.
+INLINE u64 view_for(const Piece& piece, u32 rank) { return gpu::load_image(operand_words(piece) + (sizeof(ExpertOperands) / 8 + rank)); }
+
 // Writes a part in a table of `parts` parts.
 INLINE void set_part(u64 table, u32 parts, u32 part, u64 offset, u64 count) {
     gpu::store<u64>(table + 8 * part, offset);

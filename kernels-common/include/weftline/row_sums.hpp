@@ -54,6 +54,9 @@ struct Factors {
 
 INLINE float given_scale(const NormOperands& norm) { return bit_cast<float>(norm.scaling == SCALE_IN_MEMORY ? gpu::load<u32>(norm.scales) : norm.scale); }
 
+// The most rows, and the most leaves of all those, that a block adds up at once in its shared memory.
+constexpr u32 TILE_ROWS = 256, LEAVES = 4096;
+
 // Partial results for up to TILE_ROWS rows, each with a power of two of leaves. It lies in shared memory.
 struct RowSums {
     static constexpr u32 RADIX_SHIFT = 4, RADIX = 1 << RADIX_SHIFT;

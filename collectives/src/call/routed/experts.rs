@@ -127,8 +127,11 @@ impl<'a> Operation<'a> {
         Self::on_experts(experts, Halves::Dispatch(Some(sent), Some(received.buffers)))
     }
 
-    /// The first half of [`Self::dispatch`]. On a GPU it makes its stream wait for no other rank, and its buffers are free
-    /// once it has ended. The handle's next operation must be [`Self::dispatch_receive`].
+    /// The first half of [`Self::dispatch`]. Its buffers are free once it has ended, and the handle's next operation
+    /// must be [`Self::dispatch_receive`].
+    ///
+    /// On a GPU, the stream then goes on without waiting for other ranks. The communicator's next operation, though, starts
+    /// only when the tokens have crossed the network. So batches that overlap across hosts need a communicator each.
     pub fn dispatch_send<T: Element, I: ExpertIndex>(
         experts: &'a Experts<T>,
         tokens: &'a (impl Region<Element = T> + ?Sized),
@@ -185,6 +188,8 @@ struct Lowering<'a> {
     caller: &'a Caller<'a>,
     workspace: &'a Arc<Workspace>,
     identity: Identity,
+    /// The registration of what the send half has lent, which the receive half must keep.
+    lent: Option<Keep>,
 }
 
 impl LaunchBuilder {
@@ -208,7 +213,7 @@ impl LaunchBuilder {
             if matches!(halves, Halves::Dispatch(..)) { Collective::Dispatch } else { Collective::Combine };
         let (data_type, row) = (workspace.data_type, Count(workspace.shape.width));
         let identity = Identity { collective, data_type, row, digest: workspace.number, deadline };
-        let mut lowering = Lowering { builder: self, caller, workspace, identity };
+        let mut lowering = Lowering { builder: self, caller, workspace, identity, lent: None };
         match halves {
             Halves::Dispatch(sent, received) => {
                 let ([tokens, choices], [rows, scales, counts]) =
@@ -222,27 +227,26 @@ impl LaunchBuilder {
                 ];
                 let all = [tokens, choices, rows, scales, counts];
                 caller.check_operands(&std::array::from_fn::<_, 5, _>(|index| (names[index], all[index])))?;
-                sent.map_or(Ok(()), |sent| lowering.send_tokens(sent))?;
+                sent.map_or(Ok(()), |sent| lowering.send_tokens(sent, received.is_some()))?;
                 received.map_or(Ok(()), |received| lowering.receive_tokens(received))
             }
             Halves::Combine(rows, received) => {
                 let [weights, output] = received.unwrap_or([Operand::NONE; 2]);
                 let sent = ("buffer of rows", rows.unwrap_or(Operand::NONE));
                 caller.check_operands(&[sent, ("list of weights", weights), ("output", output)])?;
-                let lent = rows.map_or(Ok(None), |rows| lowering.send_rows(rows, received.is_some()))?;
-                received.map_or(Ok(()), |received| lowering.receive_rows(received, lent))
+                rows.map_or(Ok(()), |rows| lowering.send_rows(rows, received.is_some()))?;
+                received.map_or(Ok(()), |received| lowering.receive_rows(received))
             }
         }
     }
 }
 
 impl Lowering<'_> {
-    fn send_tokens(&mut self, [tokens, choices]: [Operand; 2]) -> Result<()> {
+    fn send_tokens(&mut self, [tokens, choices]: [Operand; 2], may_lend: bool) -> Result<()> {
         let mut record = self.record_for(tokens, "buffer of tokens", choices, "list of choices")?;
         record.choice_size = choices.data_type.size().0 as u32;
-        let mut work = self.work(Routing::SendTokens, record.tokens, &record, [Operand::NONE; 3], []);
-        work.call.input = tokens.address();
-        self.builder.launches.push(work);
+        // A token that is quantised is half as long on its way, so it is not lent.
+        self.send(Routing::SendTokens, record.tokens, &record, tokens, may_lend && !self.workspace.shape.fp8);
         if self.caller.topology.domains().len() > 1 {
             // The table has the offsets of all parts, and then the counts of those that are sent and that are received.
             let list =
@@ -271,40 +275,53 @@ impl Lowering<'_> {
         (record.rows, record.scales, record.counts) =
             (self.capped(room), scales.address().0, counts.address().0);
         let mut work = self.work(Routing::ReceiveTokens, shape.max_tokens as u32, &record, results, []);
-        work.call.output = rows.address();
+        (work.call.output, work.keep[1]) = (rows.address(), self.lent.take());
         self.builder.launches.push(work);
         Ok(())
     }
 
-    /// With `may_lend`, the rows stay where they are for each rank that can read them there. The result must then be kept.
-    fn send_rows(&mut self, rows: Operand, may_lend: bool) -> Result<Option<Keep>> {
-        let (shape, mut record) = (self.workspace.shape, self.workspace.record);
-        record.rows = self.capped(rows.rows("buffer of rows", shape.width)?);
-        let (topology, me) = (self.caller.topology, self.caller.rank);
-        let lent =
-            may_lend.then(|| lock(&self.caller.memory.registry).find(rows.address(), rows.size())).flatten();
-        let lent = lent.filter(|entry| entry.is_mapped(topology.domain_of(me).ranks().len()));
+    fn send_rows(&mut self, rows: Operand, may_lend: bool) -> Result<()> {
+        let mut record = self.workspace.record;
+        record.rows = self.capped(rows.rows("buffer of rows", self.workspace.shape.width)?);
+        let tokens = record.rows.div_ceil(record.top_k);
+        self.send(Routing::SendRows, tokens, &record, rows, may_lend);
+        self.cross_network()
+    }
+
+    /// Adds the launch of a sending step. With `may_lend`, its `input` stays where it is for each rank that can read it
+    /// there: this rank, and all linked ones if it is registered.
+    fn send(
+        &mut self,
+        routing: Routing,
+        tokens: u32,
+        record: &ExpertsRecord,
+        input: Operand,
+        may_lend: bool,
+    ) {
+        let (&Caller { topology, rank: me, memory, .. }, address) = (self.caller, input.address());
+        let found = may_lend.then(|| lock(&memory.registry).find(address, input.size())).flatten();
+        let lent = found.filter(|entry| entry.is_mapped(topology.domain_of(me).ranks().len()));
         let views = topology.ranks().map(|rank| match &lent {
-            _ if may_lend && rank == me => rows.address().0,
+            _ if may_lend && rank == me => address.0,
             Some(entry) if topology.are_linked(me, rank) => {
-                entry.view(topology.local_rank(rank).index(), rows.address())
+                entry.view(topology.local_rank(rank).index(), address)
             }
             _ => 0,
         });
-        let copies = topology.domains().len() > 1 || (lent.is_none() && (self.caller.size > 1 || !may_lend));
-        let tokens = if copies { record.rows.div_ceil(record.top_k) } else { 0 };
-        let mut work = self.work(Routing::SendRows, tokens, &record, [Operand::NONE; 3], views);
-        work.call.input = rows.address();
+        // Rows that are all lent leave only a table to write.
+        let is_idle = routing == Routing::SendRows && views.clone().all(|view| view != 0);
+        let mut work =
+            self.work(routing, if is_idle { 0 } else { tokens }, record, [Operand::NONE; 3], views);
+        (work.call.input, self.lent) = (address, lent.map(|entry| entry as Keep));
         self.builder.launches.push(work);
-        self.cross_network().map(|()| lent.map(|entry| entry as Keep))
     }
 
-    fn receive_rows(&mut self, [weights, output]: [Operand; 2], lent: Option<Keep>) -> Result<()> {
+    fn receive_rows(&mut self, [weights, output]: [Operand; 2]) -> Result<()> {
         let record = self.record_for(output, "output", weights, "list of weights")?;
         let (results, most) =
             ([output, Operand::NONE, Operand::NONE], self.workspace.shape.max_tokens as u32);
         let mut work = self.work(Routing::ReceiveRows, most, &record, results, []);
-        (work.call.output, work.keep[1]) = (output.address(), lent);
+        (work.call.output, work.keep[1]) = (output.address(), self.lent.take());
         self.builder.launches.push(work);
         Ok(())
     }

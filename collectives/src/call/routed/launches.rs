@@ -65,11 +65,10 @@ impl LaunchBuilder {
         self.work_list.clear();
         if let Some(head) = head.filter(|head| head.parts != 0 && reader != TableReader::Device) {
             let (table, parts) = (std::mem::take(&mut head.parts) as *const u64, head.part_count as usize);
-            // SAFETY: the caller's promise. The work keeps the table, which has two words for each part.
-            let word = |index| {
-                Count(
-                    if reader == TableReader::Host { unsafe { table.add(index).read() } } else { 0 } as usize
-                )
+            let word = |index| match reader {
+                // SAFETY: the caller's promise. The table outlives the work, and has two words for each part.
+                TableReader::Host => Count(unsafe { table.add(index).read() } as usize),
+                _ => Count(0),
             };
             let mut spans = self.work_list.spare_spans();
             spans.extend((0..parts).map(|part| Span { offset: word(part), count: word(parts + part) }));

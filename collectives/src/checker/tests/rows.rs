@@ -156,5 +156,5 @@ fn every_flag_of_routing_is_needed() {
             dropped += 1;
         }
     }
-    assert_eq!(dropped, 3);
+    assert_eq!(dropped, 4);
 }

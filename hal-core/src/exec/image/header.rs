@@ -9,7 +9,7 @@ use super::encode::{
 };
 use super::fast::{DirectLaunch, FAST_RANKS, ImageLaunch, OneShotLaunch};
 use super::ll::{LL_DEPTH, LL_WORDS, LlLaunch, LlStep, LlTransfer, LlWork};
-use super::norm::{LEAVES, MOST_SPREAD, NORM_DEPTH, NormLaunch, TILE_ROWS};
+use super::norm::{LEAST_LEAF_SHIFT, NORM_DEPTH, NormLaunch};
 use super::records::{
     BatchRecord, GATE, INPUT, NO_PART, NOBODY, OUTPUT, Prefix, RoleCode, RouteRecord, WorkFlags, WorkRecord,
 };
@@ -66,9 +66,8 @@ pub fn header() -> String {
         ("LL_WORDS", LL_WORDS),
         ("LL_DEPTH", LL_DEPTH),
         ("NORM_DEPTH", NORM_DEPTH),
-        ("MOST_SPREAD", MOST_SPREAD as usize),
-        ("TILE_ROWS", TILE_ROWS),
-        ("LEAVES", LEAVES),
+        ("LEAST_LEAF_SHIFT", LEAST_LEAF_SHIFT as usize),
+        ("MOST_NORMS", Step::MAX_NORMS),
         ("MOST_EXPERTS", operands::MOST_EXPERTS),
         ("INDEX_BITS", operands::INDEX_BITS as usize),
         ("SCALE_GROUP", operands::SCALE_GROUP),

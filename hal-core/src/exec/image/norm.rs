@@ -8,13 +8,11 @@ use crate::plan::Kind;
 use crate::{Bytes, DataType};
 
 /// The most words of 8 bytes that a thread of that kernel holds.
-pub(super) const NORM_DEPTH: usize = 8;
+pub(super) const NORM_DEPTH: usize = 4;
 /// The most blocks that share a row.
 pub const MOST_SPREAD: u32 = 8;
-/// The most rows in a block.
-pub(super) const TILE_ROWS: usize = 256;
-/// The most partial sums that a block adds up at once.
-pub(super) const LEAVES: usize = 4096;
+/// A row in registers is padded to at least this power of two of words.
+pub(super) const LEAST_LEAF_SHIFT: u32 = 6;
 
 records! {
     /// The parameter of the one-shot LL all-reduce with RMSNorm.
@@ -46,7 +44,10 @@ impl NormLaunch {
         let (&head, &norm) = (call.operands_head(), call.operands::<NormRecord>().0);
         let (at, spread) = (Resolver { binding, work: only }, workers.count / pieces);
         let (words, rows) = (norm.width as usize / 4, staged.chunk.0 / norm.width as usize);
-        let (segment, chunk) = (words.next_power_of_two() / spread.max(1) as usize, at.bytes(staged.chunk)?);
+        let (segment, chunk) = (
+            words.next_power_of_two().max(1 << LEAST_LEAF_SHIFT) / spread.max(1) as usize,
+            at.bytes(staged.chunk)?,
+        );
         let partials = 2 * (binding.arenas.len() - 1) * chunk as usize;
         let can_spread = rows == 1 && partials + 16 * spread as usize <= channels.layout.ll.0;
         let fits = matches!(call.signature.data_type, DataType::F16 | DataType::Bf16)
@@ -56,8 +57,7 @@ impl NormLaunch {
             && *pieces <= channels.count
             && call.parts.longest().0.div_ceil(staged.chunk.0) == *pieces as usize
             && (spread == 1 || (spread.is_power_of_two() && spread <= MOST_SPREAD && can_spread))
-            && rows <= TILE_ROWS
-            && (1..=LEAVES.min(NORM_DEPTH * shape.threads)).contains(&(rows * segment))
+            && (1 << LEAST_LEAF_SHIFT..=NORM_DEPTH * shape.threads).contains(&segment)
             && shape.threads >= FAST_RANKS.max(MOST_SPREAD as usize);
         let sum = OneShotLaunch::between(at, send, sum).filter(|_| fits)?;
         Some(Self {

@@ -7,6 +7,7 @@ use bytemuck::Zeroable;
 use super::declare::{codes, records};
 use crate::exec::channel::{Channels, Layout, Role};
 use crate::exec::{Binding, Call, Keep, Parts, PeerArguments, Route, Scalar, Span, Work, Workers};
+use crate::plan::StepKinds;
 use crate::{Address, Bytes, Count, LocalRank, Signature};
 
 /// Stands for no local rank, or for this one where a peer could be named.
@@ -40,6 +41,7 @@ bitflags::bitflags! {
         const LENDS = 1 << 8;
         const HAS_OPERANDS = 1 << 9;
         const PARTS_IN_MEMORY = 1 << 10;
+        const RECEIVES_ROWS = 1 << 11;
     }
 }
 
@@ -257,6 +259,8 @@ impl WorkRecord {
         flags.set(WorkFlags::LENDS, call.peers == PeerArguments::Source);
         if !call.operands.is_empty() {
             flags.insert(WorkFlags::HAS_OPERANDS);
+            let routes = work.staged.plan.needs().contains(StepKinds::EXPERTS);
+            flags.set(WorkFlags::RECEIVES_ROWS, routes && work.channels.role == Role::Collective);
             flags.set(WorkFlags::PARTS_IN_MEMORY, call.operands_head().parts != 0);
         }
         let route = |Route { plan, chunk }: &Route| RouteRecord {

@@ -21,13 +21,13 @@ use crate::{Address, Bytes, LocalRank, Result, Stream};
 
 /// A session, on the side that has it or on the other.
 pub enum Attached {
-    Local(Box<dyn Session>, Mutex<Decoder>, Kept),
+    Local(Box<dyn Session>, Box<Mutex<Decoder>>, Kept),
     Remote(Remote<Self>),
 }
 
 impl Attached {
     pub fn local(session: Box<dyn Session>) -> Box<Self> {
-        Box::new(Self::Local(session, Mutex::default(), Kept::default()))
+        Box::new(Self::Local(session, Box::default(), Kept::default()))
     }
 }
 
