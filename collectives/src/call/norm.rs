@@ -205,7 +205,7 @@ impl LaunchBuilder {
         weight: u128,
         position: &mut GroupPosition,
     ) -> Result<()> {
-        let (output, head, record) = norm.check(caller, buffers)?;
+        let (output, head, mut record) = norm.check(caller, buffers)?;
         self.planner.selector().require(StepKinds::NORM, "normalise rows")?;
         self.fuse_waiting(caller, position)?;
         let (data_type, row) = (buffers.data_type, Count(record.width as usize));
@@ -220,6 +220,7 @@ impl LaunchBuilder {
             [record.epsilon, record.bias, record.scale, record.scaling, norm.residual.is_some().into()];
         let mut work =
             position.next_work(caller, &shape, schedule, agreed.map(|word| word as usize).into_iter());
+        record.chunk_rows = (work.staged.chunk.0 / row.0) as u32;
         let call = &mut work.call;
         (call.signature.collective, call.signature.root) = (Collective::AllReduceRmsNorm, Rank(record.width));
         (call.input, call.output) = (buffers.input.address, output.address());

@@ -172,17 +172,20 @@ unsafe fn launch_in_turn<'a>(
     mut shares: &mut [Share<'a>],
     launched: &mut Vec<(&'a Communicator, Stream)>,
 ) -> Result<()> {
-    for turn in 0.. {
+    loop {
         shares.sort_by_key(|share| share.builder.launches.is_empty());
         let left = shares.partition_point(|share| !share.builder.launches.is_empty());
         if left == 0 {
-            break;
+            return Ok(());
         }
         shares = &mut shares[..left];
         for Share { communicator, builder, streams, .. } in &mut *shares {
-            // What a send half does after its first launch waits for peers, so it leaves the caller's stream. The
-            // communicator's next launch comes after it, on any stream.
-            if turn == 1 && builder.launches.is_send_half() && !communicator.is_blocking {
+            // A send half must not make the caller's stream wait for the network. The communicator's next launch comes
+            // after it all the same, on any stream.
+            if builder.launches.must_step_aside()
+                && !communicator.is_blocking
+                && streams[0] != communicator.own_stream()?
+            {
                 let own = communicator.own_stream()?;
                 // SAFETY: the caller's promise.
                 unsafe { communicator.device().executor().chain(streams[0], own) }?;
@@ -199,7 +202,6 @@ unsafe fn launch_in_turn<'a>(
         // SAFETY: the caller's promise.
         unsafe { launch_all(shares, launched) }?;
     }
-    Ok(())
 }
 
 /// Launches every share's work list.

@@ -55,7 +55,7 @@ impl Communicator {
             let parts =
                 if self.topology.domains().len() > 1 { StepKinds::DEVICE_COUNTS } else { StepKinds::BASIC };
             let has_steps = builder.selector().require(StepKinds::EXPERTS | parts, "route tokens to experts");
-            self.memory.open_experts(has_steps.map(|()| shape))
+            self.memory.open_experts(has_steps.map(|()| shape), self.geometry.channels)
         }))
     }
 }

@@ -101,7 +101,14 @@ impl ExpertShape {
         Ok(())
     }
 
-    pub(super) fn lay_out(&self, data_type: DataType, topology: &Topology, me: Rank) -> Result<Layout> {
+    /// The workspace of `me`, for launches of up to so many `pieces`.
+    pub(super) fn lay_out(
+        &self,
+        data_type: DataType,
+        topology: &Topology,
+        me: Rank,
+        pieces: u32,
+    ) -> Result<Layout> {
         let (Self { experts, top_k, width, max_tokens, align, .. }, ranks) = (*self, topology.size());
         self.check(data_type, ranks)?;
         let (local, row) = (experts.div_ceil(ranks), width * data_type.size().0);
@@ -133,6 +140,7 @@ impl ExpertShape {
         let mut x = ExpertsRecord::zeroed();
         (x.parts_at, x.lent_at, x.starts_at) = (take(32 * ranks), take(8 * experts), take(4 * (experts + 2)));
         (x.segments_at, x.routes_at) = (take(16 * ranks * local), take(4 * max_tokens * top_k));
+        x.tallies_at = take(4 * pieces as usize * (experts + ranks));
         x.inbox_at = take((ranks * box_size).max(max_tokens * top_k.min(experts) * row));
         x.outbox_at = take(match topology.domains().len() {
             1 => 0,

@@ -103,13 +103,15 @@ impl Workspace {
 }
 
 impl MemoryManager {
-    /// Makes a handle on every rank. An error in any rank's `shape` is returned by all. The calling thread must hold the
+    /// Makes a handle on every rank, for launches of up to so many `pieces`.
+    ///
+    /// An error in any rank's `shape` is returned by all. The calling thread must hold the
     /// communicator's turn, since this gathers.
-    pub fn open_experts<T: Element>(&self, shape: Result<ExpertShape>) -> Result<Experts<T>> {
+    pub fn open_experts<T: Element>(&self, shape: Result<ExpertShape>, pieces: u32) -> Result<Experts<T>> {
         let (bootstrap, me) = (&self.health.bootstrap, self.health.bootstrap.rank());
         let number = self.next_experts.fetch_add(1, Ordering::Relaxed);
         let own = shape.and_then(|shape| {
-            let layout = shape.lay_out(T::TYPE, &self.topology, me)?;
+            let layout = shape.lay_out(T::TYPE, &self.topology, me, pieces)?;
             let memory = self.allocate_shared::<u8>(layout.size.0).map_err(|error| match error.kind() {
                 ErrorKind::Exhausted => error.with_hint("lower the handle's max_tokens or max_rows"),
                 _ => error,

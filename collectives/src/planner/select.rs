@@ -15,7 +15,9 @@ const LARGEST_PUT: Bytes = Bytes::kib(256);
 /// About what a worker copies in the time that starting a piece takes.
 const PIECE_COST: Bytes = Bytes::kib(256);
 /// The most packets of one row that a worker sends alone, while others are idle.
-const SPREAD_SHARE: Bytes = Bytes::kib(16);
+const SPREAD_SHARE: Bytes = Bytes::kib(8);
+/// What a norm adds to a call on an H100 if it is interpreted, and not a part of the fast path for packets.
+const INTERPRETED_NORM_US: f64 = 8.0;
 
 /// One way to run a call.
 #[derive(Clone, Debug)]
@@ -172,6 +174,8 @@ impl Selector {
         } else {
             budget.fit(&outline, parts.longest().bytes(shape.data_type), ll)
         };
+        let extra = if normalizes && !ll && !self.limits.blocking { INTERPRETED_NORM_US } else { 0.0 };
+        let sizing = sizing.map(|sizing| Sizing { predicted_us: sizing.predicted_us + extra, ..sizing });
         Ok(sizing.map(|sizing| Choice { algorithm, arrangement, request, outline, parts, sizing }))
     }
 

@@ -119,6 +119,10 @@ records! {
         width: u32,
         /// Where the factors start in a half's scratch.
         factors_at: u32,
+        /// The rows in a chunk.
+        chunk_rows: u32,
+        /// Zero.
+        unused: u32,
         /// What is added to the mean square.
         epsilon: u32,
         /// What is added to each weight.
@@ -159,6 +163,9 @@ records! {
         segments_at: u64,
         /// The routes of this rank's tokens.
         routes_at: u64,
+        /// Room for each piece's tallies, a `u32` for each expert and each rank. It is 0 in a send of tokens that no
+        /// [count](crate::plan::Routing::CountTokens) has come before.
+        tallies_at: u64,
         /// The inbox: a box from each rank, or the rows that have come back.
         inbox_at: u64,
         /// The outbox: a box for each rank, or rows in the order of rank, expert and token.

@@ -22,6 +22,9 @@ pub enum Norm {
 pub enum Routing {
     /// Checks the counts of an all-to-all, and writes the table of its parts. It has one piece.
     ListParts,
+    /// Tallies the choices of each piece's tokens, for a [`Self::SendTokens`] of as many pieces. That can also do without,
+    /// but each of its pieces must then read the choices of all earlier ones.
+    CountTokens,
     /// Writes each token of the input to the box of every rank that holds one of its experts, or tells that rank where to
     /// read it.
     SendTokens,

@@ -75,7 +75,7 @@ impl Piece<'_> {
         };
         let (norm, turned) = (self.work.call.operands::<NormRecord>().0, self.turned(chunk));
         let scratch = Address(address.0 - self.slot_offset(slot, turned) as u64);
-        let earlier = slot.at(turned.number) as usize * (self.work.staged.chunk.0 / norm.width as usize);
+        let earlier = slot.at(turned.number) as usize * norm.chunk_rows as usize;
         (scratch + Bytes(norm.factors_at as usize + 8 * earlier)).pointer()
     }
 }

@@ -338,6 +338,8 @@ impl Progress {
             match routing {
                 _ if piece.channel != piece.work.channels.first => Ok(()),
                 Routing::ListParts => counts::list_parts(call),
+                // The send has all tokens in one piece, so it needs no tallies.
+                Routing::CountTokens => Ok(()),
                 Routing::SendTokens => dispatch::send_tokens(call, floats, tallies),
                 Routing::ReceiveTokens => dispatch::receive_tokens(call),
                 Routing::SendRows => combine::send_rows(call),

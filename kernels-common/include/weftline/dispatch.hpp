@@ -1,5 +1,5 @@
 // The two steps that take tokens to their experts. No piece waits for another of its launch: each works out for itself
-// how many tokens come before its own.
+// how many tokens come before its own, or adds up the tallies of an earlier launch.
 #pragma once
 #include "handshake.hpp"
 #include "routing.hpp"
@@ -145,19 +145,26 @@ INLINE void close_boxes(TokenSender& memory) {
     });
 }
 
-// The whole block calls this after a barrier. False if it has found a fault.
-OUTLINE bool send_tokens(const Piece& piece, TokenSender& memory) {
+// The whole block calls this after a barrier, to send the tokens or only to tally them. False if it has found a fault.
+OUTLINE bool send_tokens(const Piece& piece, TokenSender& memory, bool only_counts) {
     fetch_operands(piece, memory.x);
     const ExpertOperands& x = memory.x;
     Range own = Range::of(piece, x.tokens);
     u32 size = x.width << piece.work.element_shift, tiles = divide_up(size, COPY_TILE);
     bool is_wide = (piece.work.buffers[INPUT] | size) % 16 == 0;
-    for_threads(x.experts + x.ranks, [&](u32 tally) { memory.counts[tally] = 0; });
+    u32 tallies = x.experts + x.ranks, counted = x.tallies_at != 0 && !only_counts ? piece.number : 0, sent = only_counts ? own.end : own.start;
+    auto tally_at = [&](u32 number, u32 tally) { return x.workspace + x.tallies_at + 4 * (number * tallies + tally); };
+    for_threads(tallies, [&](u32 tally) {
+        u32 sum = 0;
+#pragma unroll 16
+        for (u32 earlier = 0; earlier < counted; earlier++) sum += gpu::load<u32>(tally_at(earlier, tally));
+        memory.counts[tally] = sum;
+    });
 #pragma unroll 1
-    for (u32 first = 0, count; first < own.end; first += count) {
+    for (u32 first = x.tallies_at != 0 ? own.start : 0, count; first < own.end; first += count) {
         // A tile of the piece's own tokens has a bit of a mask for each.
-        bool is_own = first >= own.start;
-        count = is_own ? min(own.end - first, min(TokenSender::ENTRIES / x.top_k, 32u)) : min(own.start - first, 2 * TokenSender::ENTRIES / x.top_k);
+        bool is_own = first >= sent;
+        count = is_own ? min(own.end - first, min(TokenSender::ENTRIES / x.top_k, 32u)) : min(sent - first, 2 * TokenSender::ENTRIES / x.top_k);
         if (!tally_choices(piece, memory, first, count, is_own)) return false;
         if (!is_own) continue;
         bool copies = open_records(piece, memory, first, count) && x.record_scales == 0;
@@ -172,6 +179,7 @@ OUTLINE bool send_tokens(const Piece& piece, TokenSender& memory) {
         });
         gpu::barrier();
     }
+    if (only_counts) return for_threads(tallies, [&](u32 tally) { gpu::store<u32>(tally_at(piece.number, tally), memory.counts[tally]); }), true;
     if (piece.number + 1 == piece.work.pieces) close_boxes(memory);
     return !stamp_send(piece, x, false);
 }

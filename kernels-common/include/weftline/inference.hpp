@@ -25,9 +25,11 @@ struct RowSteps {
         const Piece& piece = worker.piece;
         bool is_done = true, has_multicast = HAS_MULTICAST && step.has_multicast();
         if (has_multicast) multicast::begin_move();
+        // These steps are all that their launches do, and they wait for nobody.
+        if (step.action() >= LIST_PARTS && step.action() < RECEIVE_TOKENS) gpu::admit_next_launch();
         if (step.action() <= APPLY) normalize(piece, borrow<NormMemory>(worker), step, items, chunk);
         else if (step.action() == LIST_PARTS) is_done = list_parts(piece, borrow<CountsOperands>(worker));
-        else if (step.action() == SEND_TOKENS) is_done = send_tokens(piece, borrow<TokenSender>(worker));
+        else if (step.action() <= SEND_TOKENS) is_done = send_tokens(piece, borrow<TokenSender>(worker), step.action() == COUNT_TOKENS);
         else if (step.action() == RECEIVE_TOKENS) is_done = receive_tokens(piece, borrow<TokenReceiver>(worker));
         else if (step.action() == SEND_ROWS) is_done = send_rows(piece, borrow<RowSender>(worker));
         else is_done = receive_rows(piece, borrow<RowReceiver>(worker));

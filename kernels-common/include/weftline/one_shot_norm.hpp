@@ -168,8 +168,8 @@ struct NormShare {
     // False, in every thread, if the block has given up.
     static INLINE bool run(const NormLaunch& launch, NormWorker& worker, u32 block) {
         const OneShotLaunch& sum = launch.sum;
-        u32 piece = block >> launch.spread_shift, first_row = piece * launch.chunk_rows, peer = my_slot();
-        NormShare share{launch, block - (piece << launch.spread_shift), first_row, min(launch.rows - first_row, launch.chunk_rows)};
+        u32 piece = block >> launch.spread_shift, first_row = piece * launch.norm.chunk_rows, peer = my_slot();
+        NormShare share{launch, block - (piece << launch.spread_shift), first_row, min(launch.rows - first_row, launch.norm.chunk_rows)};
         Channel channel = Channel::of(sum.batch, sum.work, nullptr, piece);
         bool leads = share.segment == 0, has_peer = leads && peer < sum.batch.local_ranks && peer != sum.batch.me, failed = false;
         u64 outbox = has_peer ? sum.outboxes[peer] : 0, input = sum.work.buffers[INPUT], words[DEPTH], weights[DEPTH];
@@ -202,7 +202,7 @@ struct NormShare {
 
 template <u32 TYPE, u32 RANKS>
 INLINE bool run_norm_share(const NormLaunch& launch, NormWorker& worker, u32 block) {
-    u32 leaves = launch.chunk_rows << launch.segment_shift;
+    u32 leaves = launch.norm.chunk_rows << launch.segment_shift;
     if (leaves <= gpu::thread_count()) return NormShare<TYPE, RANKS, 1>::run(launch, worker, block);
     if (leaves <= 2 * gpu::thread_count()) return NormShare<TYPE, RANKS, 2>::run(launch, worker, block);
     return NormShare<TYPE, RANKS, NORM_DEPTH>::run(launch, worker, block);

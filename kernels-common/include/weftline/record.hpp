@@ -115,7 +115,7 @@ constexpr u32 END = 64u;
 
 enum Role : u32 { COLLECTIVE = 0, SENDER = 1, RECEIVER = 2, ALONE = 3 };
 
-enum Action : u32 { MOVE = 0, SIGNAL = 1, WAIT = 2, POST = 3, SETTLE = 4, NOTIFY = 5, AWAIT = 6, MEASURE = 7, APPLY = 8, LIST_PARTS = 9, SEND_TOKENS = 10, SEND_ROWS = 11, RECEIVE_TOKENS = 12, RECEIVE_ROWS = 13 };
+enum Action : u32 { MOVE = 0, SIGNAL = 1, WAIT = 2, POST = 3, SETTLE = 4, NOTIFY = 5, AWAIT = 6, MEASURE = 7, APPLY = 8, LIST_PARTS = 9, COUNT_TOKENS = 10, SEND_TOKENS = 11, SEND_ROWS = 12, RECEIVE_TOKENS = 13, RECEIVE_ROWS = 14 };
 
 enum PlaceKind : u32 { BUFFER = 0, SCRATCH = 1, LL_SOURCE = 2, LL_TARGET = 3, MULTICAST = 4, STAGING = 5, MULTICAST_BUFFER = 6 };
 
@@ -449,6 +449,10 @@ struct NormOperands {
     u32 width;
     // Where the factors start in a half's scratch.
     u32 factors_at;
+    // The rows in a chunk.
+    u32 chunk_rows;
+    // Zero.
+    u32 unused;
     // What is added to the mean square.
     u32 epsilon;
     // What is added to each weight.
@@ -458,7 +462,7 @@ struct NormOperands {
     // A code of `Scaling`.
     u32 scaling;
 };
-static_assert(sizeof(NormOperands) == 48, "the host's size");
+static_assert(sizeof(NormOperands) == 56, "the host's size");
 
 // The operands from which an all-to-all's parts are listed.
 struct CountsOperands {
@@ -491,6 +495,9 @@ struct ExpertOperands {
     u64 segments_at;
     // The routes of this rank's tokens.
     u64 routes_at;
+    // Room for each piece's tallies, a `u32` for each expert and each rank. It is 0 in a send of tokens that no
+    // [count](crate::plan::Routing::CountTokens) has come before.
+    u64 tallies_at;
     // The inbox: a box from each rank, or the rows that have come back.
     u64 inbox_at;
     // The outbox: a box for each rank, or rows in the order of rank, expert and token.
@@ -532,7 +539,7 @@ struct ExpertOperands {
     // The size of a choice: 4 or 8 bytes.
     u32 choice_size;
 };
-static_assert(sizeof(ExpertOperands) == 152, "the host's size");
+static_assert(sizeof(ExpertOperands) == 160, "the host's size");
 
 // The parameter of the one-shot LL all-reduce with RMSNorm.
 struct NormLaunch {
@@ -546,13 +553,13 @@ struct NormLaunch {
     u64 partials;
     // The rows of the call.
     u32 rows;
-    // The rows of a chunk.
-    u32 chunk_rows;
+    // Zero.
+    u32 unused;
     // The logarithm of the number of blocks for each piece. With several, a piece has one row.
     u32 spread_shift;
     // The logarithm of the words that a block has of each row, padding included.
     u32 segment_shift;
 };
-static_assert(sizeof(NormLaunch) == 592, "the host's size");
+static_assert(sizeof(NormLaunch) == 600, "the host's size");
 
 }  // namespace weftline

@@ -1,7 +1,7 @@
 //! Dispatch and combine.
 //!
-//! A send half is one launch, which writes to the inboxes of the link domain. With a network, an all-to-all follows, which
-//! takes the outbox to the other domains. A receive half is one launch.
+//! A send half writes to the inboxes of the link domain. With a network, an all-to-all follows, which
+//! takes the outbox to the other domains. A receive half reads the inbox.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -20,6 +20,9 @@ use crate::call::operand::Operand;
 use crate::call::operation::{Deadline, Kind, Operation};
 use crate::memory::{Experts, Region, Stage, Workspace};
 use crate::sync::lock;
+
+/// The most choices that a piece reads sooner than a launch of its own counts them.
+const UNCOUNTED_CHOICES: usize = 3072;
 
 /// The type of a token's choice of an expert: `i32` or `i64`.
 pub trait ExpertIndex: Element {}
@@ -245,6 +248,12 @@ impl Lowering<'_> {
     fn send_tokens(&mut self, [tokens, choices]: [Operand; 2], may_lend: bool) -> Result<()> {
         let mut record = self.record_for(tokens, "buffer of tokens", choices, "list of choices")?;
         record.choice_size = choices.data_type.size().0 as u32;
+        if choices.len() > UNCOUNTED_CHOICES && !self.builder.selector().limits.blocking {
+            let work = self.work(Routing::CountTokens, record.tokens, &record, [Operand::NONE; 3], []);
+            self.builder.launches.push(work);
+        } else {
+            record.tallies_at = 0;
+        }
         // A token that is quantised is half as long on its way, so it is not lent.
         self.send(Routing::SendTokens, record.tokens, &record, tokens, may_lend && !self.workspace.shape.fp8);
         if self.caller.topology.domains().len() > 1 {

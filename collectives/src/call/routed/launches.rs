@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use weftline_hal_core::Count;
+use weftline_hal_core::exec::channel::Role;
 use weftline_hal_core::exec::operands::OperandsRecord;
 use weftline_hal_core::exec::{Parts, Span, Work};
 
@@ -29,8 +30,9 @@ impl Launches {
         self.queue.is_empty()
     }
 
-    pub fn is_send_half(&self) -> bool {
-        self.is_send_half
+    /// Whether the next launch waits for peers, although the operation is a send half.
+    pub fn must_step_aside(&self) -> bool {
+        self.is_send_half && self.queue.front().is_some_and(|work| work.channels.role != Role::Alone)
     }
 
     pub fn clear(&mut self) {

@@ -10,8 +10,8 @@ use crate::{Error, LocalRank, Result};
 codes! {
     /// What a step does.
     pub(super) ActionCode as Action {
-        Move, Signal, Wait, Post, Settle, Notify, Await, Measure, Apply, ListParts, SendTokens, SendRows, ReceiveTokens,
-        ReceiveRows,
+        Move, Signal, Wait, Post, Settle, Notify, Await, Measure, Apply, ListParts, CountTokens, SendTokens,
+        SendRows, ReceiveTokens, ReceiveRows,
     }
     /// Where a place lies.
     pub(super) PlaceCode as PlaceKind { Buffer, Scratch, LlSource, LlTarget, Multicast, Staging, MulticastBuffer, }
@@ -112,6 +112,7 @@ fn push_step(words: &mut Vec<u64>, step: &Step) -> Result<()> {
         Action::Normalize(Norm::Measure, transfers) => (ActionCode::Measure, push_move(words, transfers)?),
         Action::Normalize(Norm::Apply, transfers) => (ActionCode::Apply, push_move(words, transfers)?),
         Action::Route(Routing::ListParts) => (ActionCode::ListParts, 0),
+        Action::Route(Routing::CountTokens) => (ActionCode::CountTokens, 0),
         Action::Route(Routing::SendTokens) => (ActionCode::SendTokens, 0),
         Action::Route(Routing::SendRows) => (ActionCode::SendRows, 0),
         Action::Route(Routing::ReceiveTokens) => (ActionCode::ReceiveTokens, 0),

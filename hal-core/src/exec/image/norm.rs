@@ -27,8 +27,8 @@ records! {
         partials: u64,
         /// The rows of the call.
         rows: u32,
-        /// The rows of a chunk.
-        chunk_rows: u32,
+        /// Zero.
+        unused: u32,
         /// The logarithm of the number of blocks for each piece. With several, a piece has one row.
         spread_shift: u32,
         /// The logarithm of the words that a block has of each row, padding included.
@@ -43,7 +43,7 @@ impl NormLaunch {
         let Kind::OneShotLlNorm([send, sum]) = staged.plan.kind() else { return None };
         let (&head, &norm) = (call.operands_head(), call.operands::<NormRecord>().0);
         let (at, spread) = (Resolver { binding, work: only }, workers.count / pieces);
-        let (words, rows) = (norm.width as usize / 4, staged.chunk.0 / norm.width as usize);
+        let (words, rows) = (norm.width as usize / 4, norm.chunk_rows);
         let (segment, chunk) = (
             words.next_power_of_two().max(1 << LEAST_LEAF_SHIFT) / spread.max(1) as usize,
             at.bytes(staged.chunk)?,
@@ -66,7 +66,7 @@ impl NormLaunch {
             norm,
             partials: (at.ll_area(binding.me) + Bytes(partials)).0,
             rows: sum.size / (2 * norm.width),
-            chunk_rows: rows as u32,
+            unused: 0,
             spread_shift: spread.ilog2(),
             segment_shift: segment.ilog2(),
         })
