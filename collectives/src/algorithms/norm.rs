@@ -7,9 +7,9 @@ use super::builder::Protocol;
 use super::{Arrangement, Load, Outline};
 use crate::topology_facts::TopologyFacts;
 
-/// What measuring a row adds to a rank's reads and writes, in rows: the sum's way through the spare slot, two reads of the
-/// residual, and its write.
-const MEASURING: f64 = 6.0;
+/// What measuring a row adds to a rank's reads and writes, in rows: the residual's read and write, and about as
+/// much again for the arithmetic.
+const MEASURING: f64 = 4.0;
 /// The same for a row that another rank has measured.
 const APPLYING: f64 = 1.0;
 
@@ -29,7 +29,7 @@ pub(crate) fn outline(arrangement: Arrangement, facts: &TopologyFacts, sum: Outl
 
 /// How one rank's lanes are rewritten.
 pub(super) struct Epilogue {
-    /// Where a sum waits for the norm: the slot after all that the all-reduce uses.
+    /// Where a sum waits that the norm cannot make itself: the slot after all that the all-reduce uses.
     spare: Place,
     measures_once: bool,
 }
@@ -65,7 +65,7 @@ impl Epilogue {
     /// The steps that replace a move.
     fn rewrite(&self, transfers: &[Transfer]) -> Vec<Action> {
         let is_output = |place: &Place| matches!(place, Place::Output { .. });
-        let (mut moves, mut through_spare, mut copies) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut moves, mut sums, mut copies) = (Vec::new(), Vec::new(), Vec::new());
         for mut transfer in transfers.iter().cloned() {
             let gives_result = transfer.targets.iter().any(is_output);
             transfer.targets.retain(|place| !is_output(place));
@@ -76,20 +76,27 @@ impl Epilogue {
                     copies.push(Transfer::new(vec![source], Vec::new(), extent, false));
                     moves.extend(Some(transfer).filter(|onward| !onward.targets.is_empty()));
                 }
-                _ => {
-                    let shared =
-                        if self.measures_once { std::mem::take(&mut transfer.targets) } else { Vec::new() };
-                    transfer.targets.push(self.spare);
-                    let norm = Transfer::new(vec![self.spare], shared, extent, false);
-                    through_spare
-                        .extend([Action::Move(vec![transfer]), Action::Normalize(Norm::Measure, vec![norm])]);
-                }
+                _ => sums.extend(self.sum_and_measure(transfer)),
             }
         }
         let of_copies = if self.measures_once { Norm::Apply } else { Norm::Measure };
         let first = (!moves.is_empty()).then_some(Action::Move(moves));
         let last = copies.chunks(Step::MAX_NORMS).map(|some| Action::Normalize(of_copies, some.to_vec()));
-        first.into_iter().chain(through_spare).chain(last).collect()
+        first.into_iter().chain(sums).chain(last).collect()
+    }
+
+    /// The steps for a transfer whose result must be worked out first. Its targets are those beside the output.
+    fn sum_and_measure(&self, mut transfer: Transfer) -> Vec<Action> {
+        let is_plain = |place: &Place| !matches!(place, Place::Ll { .. } | Place::Multicast(_));
+        let can_sum = transfer.sources.len() <= Step::MAX_NORMS && transfer.sources.iter().all(is_plain);
+        // The targets of a norm get the new residual, and those of a move the sum.
+        if can_sum && (self.measures_once || transfer.targets.is_empty()) {
+            return vec![Action::Normalize(Norm::Measure, vec![transfer])];
+        }
+        let shared = if self.measures_once { std::mem::take(&mut transfer.targets) } else { Vec::new() };
+        let norm = Transfer::new(vec![self.spare], shared, transfer.extent, false);
+        transfer.targets.push(self.spare);
+        vec![Action::Move(vec![transfer]), Action::Normalize(Norm::Measure, vec![norm])]
     }
 }
 

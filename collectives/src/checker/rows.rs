@@ -1,12 +1,12 @@
 //! The steps on whole rows: RMSNorm, and routing tokens.
 
-use weftline_hal_core::plan::{Norm, Place, Routing, Transfer};
+use weftline_hal_core::plan::{Norm, Place, Routing, Step, Transfer};
 use weftline_hal_core::{LocalRank, Rank};
 
 use super::clock::Clock;
 use super::machine::{Context, Machine};
 use super::memory::Access;
-use super::value::Normalised;
+use super::value::{Normalised, Value};
 use super::{Defect, Flaw};
 
 /// A rank's inbox for tokens and rows. Only the data says where a step touches it, so every step counts as touching all.
@@ -41,21 +41,25 @@ impl Machine<'_> {
     ) -> Result<(), Flaw> {
         let row =
             self.case(context.me).row.ok_or_else(|| Defect::Malformed.because("the call has no norm"))?;
-        let ([source], targets) = (&transfer.sources[..], &transfer.targets) else {
-            return Err(Defect::Malformed.because("a norm has one source"));
-        };
+        let Transfer { sources, targets, finishes, .. } = transfer;
         let is_scratch = |place: &Place| matches!(place, Place::Scratch { .. } | Place::Multicast(_));
-        let is_valid = !matches!(source, Place::Ll { .. } | Place::Output { .. })
+        let is_valid = (1..=Step::MAX_NORMS).contains(&sources.len())
+            && !sources.iter().any(|place| matches!(place, Place::Ll { .. } | Place::Output { .. }))
             && targets.iter().all(is_scratch)
-            && (norm == Norm::Measure || targets.is_empty());
+            && (norm == Norm::Measure || (sources.len(), targets.len()) == (1, 0));
         Defect::Malformed.when(!is_valid, "a norm names a place that it cannot use")?;
 
-        let value = self.read(context, *source, access)?;
+        let values = sources.iter().map(|&source| self.read(context, source, access));
+        let values = values.collect::<Result<Vec<_>, _>>()?;
+        let mut value = Value::fold(&values, None)?;
+        value.finished |= finishes;
         let is_whole = value.offset.is_multiple_of(row.0) && value.length.is_multiple_of(row.0);
         Defect::Wrong.when(!is_whole, "it normalises a part of a row")?;
         let expected = if norm == Norm::Measure { Normalised::No } else { Normalised::Measured };
-        Defect::Wrong
-            .when(value.normalised != expected, "it adds the residual twice, or lacks the rows' factors")?;
+        Defect::Wrong.when(
+            values.iter().any(|each| each.normalised != expected),
+            "it adds the residual twice, or lacks the rows' factors",
+        )?;
 
         let mut measured = value;
         measured.normalised = Normalised::Measured;

@@ -8,7 +8,7 @@ use super::StepKinds;
 /// How much of RMSNorm an [`Action::Normalize`](super::Action::Normalize) does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Norm {
-    /// The source holds the ranks' sum. The step adds the residual, works out each row's factors, and writes the call's
+    /// The sources add up to the ranks' sum. The step adds the residual, works out each row's factors, and writes the call's
     /// results. The transfer's targets, which are scratch, get the new residual and those factors.
     Measure,
     /// The source is scratch that a [`Self::Measure`] has written. The step only writes the call's results.

@@ -202,10 +202,10 @@ pub enum Action {
     /// Adds 1 to the 64-bit counter at the call's input, and waits until the counter at the call's
     /// output has reached the sum. It names the local rank that writes there, if it is one.
     Await(Option<LocalRank>),
-    /// Applies RMSNorm to the rows of each transfer's one source, and writes the results to the part of the call's
-    /// buffers that gives its extent. No place is an LL slot, and the source is not the multicast address. A plan with
-    /// this step names the output nowhere else. There are at most [`Step::MAX_NORMS`] transfers, and only one that is alone
-    /// has targets.
+    /// Applies RMSNorm to the rows of each transfer, and writes the results to the part of the call's buffers that gives
+    /// its extent. No place is an LL slot, and no source is the multicast address. A plan with this step names the output
+    /// nowhere else. There are at most [`Step::MAX_NORMS`] sources in all. Only a transfer that is alone has targets, or
+    /// several sources, which it sums as a move does.
     Normalize(Norm, Vec<Transfer>),
     /// Moves rows by counts in device memory. It is the first step of a lane that has one chunk.
     Route(Routing),
@@ -261,7 +261,7 @@ pub struct Step {
 impl Step {
     /// The most sources and targets in one step.
     pub const MAX_PLACES: usize = 1024;
-    /// The most transfers in one [norm](Action::Normalize).
+    /// The most sources in one [norm](Action::Normalize).
     pub const MAX_NORMS: usize = 32;
 
     /// The chunk that the step runs on in `round`, in a piece of `chunks` chunks.

@@ -20,7 +20,7 @@ impl Piece<'_> {
         if count == 0 {
             return;
         }
-        let ([values, gains, spare], mut source) = (rows::room(floats, width), Address(0));
+        let ([values, gains, spare, rounded], mut source) = (rows::room(floats, width), Address(0));
         self.resolve(&transfer.sources[0], chunk, |address| source = address);
 
         // SAFETY: the work's operands hold what the record says for each of its rows, and the plan orders all other
@@ -32,6 +32,17 @@ impl Piece<'_> {
                 let (row, mut sum) = (first + index, source + Bytes(index * size));
                 let residual = (norm.residual != 0).then(|| Address(norm.residual) + Bytes(row * size));
                 rows::read(data_type, sum, values);
+                if transfer.sources.len() > 1 {
+                    for term in &transfer.sources[1..] {
+                        self.resolve(term, chunk, |address| {
+                            rows::read(data_type, address + Bytes(index * size), spare)
+                        });
+                        values.iter_mut().zip(&*spare).for_each(|(value, term)| *value += term);
+                    }
+                    sum = Address::of(rounded.as_mut_ptr());
+                    rows::write(data_type, sum, values.iter().copied());
+                    rows::read(data_type, sum, values);
+                }
                 let factors = match (step, residual) {
                     (Norm::Apply, _) => {
                         residual.inspect(|residual| residual.pointer::<u8>().copy_from(sum.pointer(), size));

@@ -258,6 +258,7 @@ OUTLINE bool receive_tokens(const Piece& piece, TokenReceiver& memory) {
             if (k == 0) memory.records[i] = lent != 0 ? lent : record;
         });
         gpu::barrier();
+        // A token that lies outside the workspace stays in the cache, since other ranks may read it too.
         for_warps(count * tiles, [&](u32 unit) {
             u32 i = unit / tiles, tile = unit - i * tiles;
             bool is_row = tile < row_tiles;
@@ -266,7 +267,7 @@ OUTLINE bool receive_tokens(const Piece& piece, TokenReceiver& memory) {
             copy_tile(memory.records[i] + (is_row ? 0 : x.record_scales), size, is_row ? tile : tile - row_tiles, (buffer | size | memory.records[i]) % 16 == 0, x.top_k, [&](u32 k) {
                 u32 row = memory.rows[i * x.top_k + k];
                 return row == NO_ROUTE ? 0 : buffer + u64(row) * size;
-            });
+            }, memory.records[i] - x.workspace < x.outbox_at);
         });
         gpu::barrier();
     }

@@ -6,7 +6,7 @@
 
 namespace weftline {
 
-// One transfer's chunk.
+// One source's chunk. The sources of a sum follow each other.
 struct NormRows {
     u64 source;
     u64 factors;  // The address of its factors, if another rank has measured it.
@@ -20,7 +20,7 @@ struct NormMemory {
     NormRows transfers[MOST_NORMS];
     // Where the first row of the chunk goes at each target, and where its factors do.
     Location targets[MAX_LOCAL_RANKS][2];
-    u32 target_count, leaf_shift;
+    u32 terms, target_count, leaf_shift;  // Terms are the sources of each transfer.
     bool is_streamed;
     Factors factors[TILE_ROWS];
     union {
@@ -58,9 +58,42 @@ struct NormChunk {
     }
 
     // Eight elements from `at` on, in a row that stops at `end`. With an end of 0 they are zeroes.
-    INLINE Octet load_sum(u32 at, u32 end) const { return load_octet(form, source, at, end, gpu::cache_policy(false)); }
+    INLINE Octet load_source(u32 at, u32 end) const { return load_octet(form, source, at, end, gpu::cache_policy(false)); }
     INLINE Octet load_residual(u32 at, u32 end) const { return load_octet(form, residual, at, residual != 0 ? end : 0, streamed); }
     INLINE Octet load_weights(u32 column, bool wanted) const { return load_octet(form, weight, column, wanted ? width : 0, gpu::cache_policy(false)); }
+
+    // Several such loads of the sum of `terms` sources, which is rounded as that of a move.
+    template <u32 DEPTH>
+    INLINE void load_sums(const NormRows* sources, u32 terms, const u32 (&at)[DEPTH], u32 end, Octet (&octets)[DEPTH]) const {
+        constexpr u32 BREADTH = Form::IS_WIDE ? 2 : 1;
+        float sums[DEPTH][8], values[8];
+#pragma unroll
+        for (u32 i = 0; i < 8 * DEPTH; i++) sums[i / 8][i % 8] = -0.0f;
+#pragma unroll 1
+        for (u32 first = 0; first < terms; first += BREADTH) {
+            Octet data[BREADTH][DEPTH];
+#pragma unroll
+            for (u32 i = 0; i < BREADTH * DEPTH; i++) {
+                u32 term = first + i / DEPTH;
+                data[i / DEPTH][i % DEPTH] = load_octet(form, sources[min(term, terms - 1)].source, at[i % DEPTH], term < terms ? end : 0, gpu::cache_policy(false));
+            }
+#pragma unroll
+            for (u32 i = 0; i < BREADTH * DEPTH; i++) {
+                if (first + i / DEPTH >= terms || at[i % DEPTH] >= end) continue;
+                data[i / DEPTH][i % DEPTH].decode(form.type, values);
+#pragma unroll
+                for (u32 e = 0; e < 8; e++) sums[i % DEPTH][e] += values[e];
+            }
+        }
+#pragma unroll
+        for (u32 u = 0; u < DEPTH; u++) octets[u] = Octet::encode(form.type, sums[u]);
+    }
+
+    // The new residual, from memory.
+    INLINE Octet load_new(const NormRows* sources, u32 terms, u32 at, u32 end) const {
+        Octet sum[1];
+        return load_sums(sources, terms, {at}, end, sum), add(sum[0], load_residual(at, end));
+    }
 
     // The new residual.
     INLINE Octet add(Octet sum, Octet old) const {
@@ -128,8 +161,8 @@ OUTLINE void apply_rows(Form form, const Piece& piece, const NormMemory& memory,
         Factors factors = is_own ? memory.factors[row - first] : bit_cast<Factors>(gpu::load<u64>(rows.factors + sizeof(Factors) * row));
         Octet octets[DEPTH], weights[DEPTH];
 #pragma unroll
-        for (u32 u = 0; u < DEPTH; u++) octets[u] = chunk.load_sum(at + STRIDE * u, end), weights[u] = chunk.load_weights(column + STRIDE * u, true);
-        if (is_own) octets[0] = chunk.add(octets[0], chunk.load_residual(at, end));
+        for (u32 u = 0; u < DEPTH; u++) octets[u] = chunk.load_source(at + STRIDE * u, is_own ? 0 : end), weights[u] = chunk.load_weights(column + STRIDE * u, true);
+        if (is_own) octets[0] = chunk.load_new(&rows, memory.terms, at, end);
 #pragma unroll 1
         for (u32 t = 0; is_own && t < memory.target_count; t++) chunk.share(piece, memory.targets[t][0], at, end, octets[0]);
 #pragma unroll
@@ -151,7 +184,7 @@ OUTLINE void measure_in_passes(AnyForm form, const Piece& piece, NormMemory& mem
             for_threads(count << shift, [&](u32 leaf) {
                 NormChunk<AnyForm, AnyScaling> chunk(form, piece, memory, rows);
                 u32 start = (first + (leaf >> shift)) * norm.width, column = 8 * (leaf & ((1 << shift) - 1)), end = start + norm.width;
-                Octet octet = chunk.add(chunk.load_sum(start + column, end), chunk.load_residual(start + column, end)), weights = chunk.load_weights(column, pass == 1);
+                Octet octet = chunk.load_new(&rows, memory.terms, start + column, end), weights = chunk.load_weights(column, pass == 1);
                 memory.sums[leaf] = pass == 1 ? chunk.leaf_of(octet, &weights) : chunk.leaf_of(octet);
             });
             memory.sums.fold(count, shift, pass == 1, [&](u32 row, float result) {
@@ -184,8 +217,9 @@ OUTLINE void measure_tile(Form form, const Piece& piece, NormMemory& memory, con
     for (u32 u = 0; u < DEPTH; u++) {
         // A wide row is whole leaves, so one that is not there can lie at the chunk's end.
         at[u] = column(u) < chunk.width ? (first + (leaf(u) >> shift)) * chunk.width + column(u) : end;
-        octets[u] = chunk.load_sum(at[u], end), others[u] = chunk.load_residual(at[u], end);
+        others[u] = chunk.load_residual(at[u], end);
     }
+    chunk.load_sums(&rows, memory.terms, at, end, octets);
 #pragma unroll
     for (u32 u = 0; u < DEPTH; u++) {
         leaves[u] = at[u] < end ? chunk.leaf_of(octets[u] = chunk.add(octets[u], others[u])) : 0;
@@ -225,18 +259,18 @@ INLINE void normalize(const Piece& piece, NormMemory& memory, Step step, const u
     const NormOperands& norm = memory.norm;
     const Work& work = piece.work;
     bool measures = step.action() == MEASURE;
-    u32 count = step.count(), places = step.size() - count;
+    u32 count = step.count(), places = step.size() - count, terms = Transfer{gpu::load_image(items)}.sources(), sources = count * terms;
     for_threads(places, [&](u32 i) {
-        // Each transfer has one source, and only one that is alone has targets.
+        // Only a transfer that is alone has targets, or several sources.
         Place place{gpu::load_image(items + count + i)};
         u32 slot = Piece::slot_of(place, chunk), part = Transfer{gpu::load_image(items + min(i, count - 1))}.extent();
         u64 address = piece.address_of(place, chunk), scratch = address - slot * (chunk.length << work.element_shift);
         u64 factors = scratch + (norm.factors_at + sizeof(Factors) * slot * norm.chunk_rows);
-        if (i < count) memory.transfers[i] = {address, measures ? 0 : factors, part * work.stride + chunk.position, piece.size_of(part, chunk) >> work.element_shift};
-        else memory.targets[i - count][0] = Location::of(address, place.kind() == MULTICAST ? Location::IS_MULTICAST : 0), memory.targets[i - count][1] = Location::of(factors, 0);
+        if (i < sources) memory.transfers[i] = {address, measures ? 0 : factors, part * work.stride + chunk.position, piece.size_of(part, chunk) >> work.element_shift};
+        else memory.targets[i - sources][0] = Location::of(address, place.kind() == MULTICAST ? Location::IS_MULTICAST : 0), memory.targets[i - sources][1] = Location::of(factors, 0);
     });
     if (gpu::thread_index() + 1 == gpu::thread_count()) {
-        memory.target_count = places - count, memory.is_streamed = chunk.is_one_of_many;
+        memory.terms = terms, memory.target_count = places - sources, memory.is_streamed = chunk.is_one_of_many;
         u32 shift = 0;
         while (8u << shift < norm.width) shift++;
         memory.leaf_shift = shift;

@@ -103,7 +103,7 @@ constexpr u32 COPY_TILE = WIDE_ROW * gpu::COPY_DEPTH;
 // A warp reads a tile of a row of `size` bytes once, and writes it to each of the `count` rows that `target` gives,
 // except those at 0. With `is_wide`, the size and all addresses are multiples of 16.
 template <typename Target>
-INLINE void copy_tile(u64 source, u32 size, u32 tile, bool is_wide, u32 count, Target target) {
+INLINE void copy_tile(u64 source, u32 size, u32 tile, bool is_wide, u32 count, Target target, bool is_last_use = true) {
     if (!is_wide) {
 #pragma unroll 1
         for (u32 at = tile * COPY_TILE + lane(); at < min(size, (tile + 1) * COPY_TILE); at += gpu::WARP_SIZE) {
@@ -117,7 +117,7 @@ INLINE void copy_tile(u64 source, u32 size, u32 tile, bool is_wide, u32 count, T
     u32 at = tile * COPY_TILE + 16 * lane();
     Pair data[gpu::COPY_DEPTH] = {};
 #pragma unroll
-    for (u32 u = 0; u < gpu::COPY_DEPTH; u++) gpu::load_pair_if(at + WIDE_ROW * u < size, source + at + WIDE_ROW * u, gpu::cache_policy(true), data[u]);
+    for (u32 u = 0; u < gpu::COPY_DEPTH; u++) gpu::load_pair_if(at + WIDE_ROW * u < size, source + at + WIDE_ROW * u, gpu::cache_policy(is_last_use), data[u]);
 #pragma unroll 1
     for (u32 t = 0; t < count; t++) {
         u64 row = target(t);
