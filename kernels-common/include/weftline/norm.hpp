@@ -217,9 +217,11 @@ OUTLINE void measure_tile(Form form, const Piece& piece, NormMemory& memory, con
     for (u32 u = 0; u < DEPTH; u++) {
         // A wide row is whole leaves, so one that is not there can lie at the chunk's end.
         at[u] = column(u) < chunk.width ? (first + (leaf(u) >> shift)) * chunk.width + column(u) : end;
-        others[u] = chunk.load_residual(at[u], end);
+        if (at[u] < end && chunk.residual != 0 && lane() % 8 == 0) gpu::prefetch(chunk.residual + 2 * at[u]);
     }
     chunk.load_sums(&rows, memory.terms, at, end, octets);
+#pragma unroll
+    for (u32 u = 0; u < DEPTH; u++) others[u] = chunk.load_residual(at[u], end);
 #pragma unroll
     for (u32 u = 0; u < DEPTH; u++) {
         leaves[u] = at[u] < end ? chunk.leaf_of(octets[u] = chunk.add(octets[u], others[u])) : 0;
