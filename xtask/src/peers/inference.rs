@@ -93,6 +93,9 @@ impl Work {
                 }
             };
             add(WEFTLINE, &plain, &|cell| Some(timing(&cell.weftline)));
+            add("Weftline, registered", &self.cells(results, "registered"), &|cell| {
+                Some(timing(&cell.weftline))
+            });
             add("Weftline, to fp8", &quantised, &|cell| Some(timing(&cell.weftline)));
             for peer in peers(&plain) {
                 add(peer, &plain, &|cell| cell.peers.get(peer).map(timing));
@@ -138,8 +141,16 @@ fn summaries(results: &Results) -> impl Iterator<Item = String> {
                 .extend(figures.map(|figures| [vec![work.title.into(), peer.clone()], figures].concat()));
         }
         cells.retain(|cell| shape(cell).1 == TOKENS_FOR_FLOOR);
-        let figures = means(&cells, |cell| Some(cell.weftline.time_us / cell.floor_us?), |ratio| ratio);
-        floors.extend(figures.map(|figures| [vec![work.title.into()], figures].concat()));
+        for (kind, suffix) in [("bf16", ""), ("registered", ", registered")] {
+            let ours = work.cells(results, kind);
+            let over_floor = |cell: &Cell| {
+                let same =
+                    ours.iter().find(|own| (shape(own), own.case.ranks) == (shape(cell), cell.case.ranks));
+                Some(same?.weftline.time_us / cell.floor_us?)
+            };
+            let figures = means(&cells, over_floor, |ratio| ratio);
+            floors.extend(figures.map(|figures| [vec![format!("{}{suffix}", work.title)], figures].concat()));
+        }
     }
     let head = |first: Vec<String>| {
         let by_ranks = RANKS.map(|ranks| format!("{ranks} ranks"));

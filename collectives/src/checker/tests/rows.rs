@@ -77,6 +77,15 @@ fn the_widest_rows_fit_the_default_scratch_of_large_jobs() {
 }
 
 #[test]
+fn a_large_call_in_a_wide_domain_is_never_one_shot() {
+    let mut world = World::new(uniform(&[0; 72], LinkKind::NvSwitch), with_rows(gpu(32)), None);
+    for width in [2048, 4096, 6144, 8192] {
+        let shape = CallShape { row: Some(Count(width)), ..shape(Collective::AllReduce, 8192 * width) };
+        assert_ne!(world.planners[0].collective(&shape).unwrap().algorithm, Algorithm::OneShot, "{width}");
+    }
+}
+
+#[test]
 fn a_large_call_measures_each_row_once() {
     for size in [2, 4, 8] {
         for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(8), LinkKind::NvSwitch)] {

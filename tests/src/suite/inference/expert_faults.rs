@@ -19,6 +19,7 @@ tests! {
     Threads: [
         an_expert_out_of_range_is_named,
         a_replay_finds_an_expert_out_of_range,
+        halves_that_are_replayed_out_of_turn_are_an_error,
         more_rows_than_the_buffer_holds_are_an_error,
         more_rows_than_max_rows_are_an_error,
         more_rows_than_an_expert_holds_are_an_error,
@@ -136,6 +137,33 @@ fn a_replay_finds_an_expert_out_of_range(suite: &Suite) -> Outcome {
     for (turn, outcome) in replay_round(1) {
         assert_error(outcome, ErrorKind::InvalidArgument, &["token 1 chooses expert 99"]);
         check(&turn, Fate::Poisoned, Fate::Poisoned);
+    }
+    Ok(())
+}
+
+fn halves_that_are_replayed_out_of_turn_are_an_error(suite: &Suite) -> Outcome {
+    need(suite, StepKinds::EXPERTS)?;
+    need_graphs(suite)?;
+    // Indices into HALVES: a receive with no send, twice, of the other kind, and two sends in a row.
+    let orders: [&[usize]; 4] = [&[1], &[0, 1, 1], &[0, 1, 2, 1], &[0, 0, 1]];
+    for order in orders {
+        let world = endless(suite.setup(2)).connect();
+        let rig = Rig::new(&world, [world.draw(suite).full_round(SMALL, Routing::Scattered)], 1);
+        let graphs = world.each(|player| {
+            let turn = rig.turn(player, 0);
+            HALVES.map(|half| record(player, || turn.enqueue(&[half])))
+        });
+        world.each(|player| {
+            let turn = rig.turn(player, 0);
+            let outcomes: Vec<_> =
+                order.iter().map(|&half| replay(player, &*graphs[player.index][half])).collect();
+            assert_error(
+                outcomes[order.len() - 1].clone(),
+                ErrorKind::InvalidArgument,
+                &["do not alternate"],
+            );
+            check(&turn, Fate::Poisoned, Fate::Untouched);
+        });
     }
     Ok(())
 }

@@ -18,6 +18,7 @@ tests! {
         every_layout_and_routing_is_right,
         the_limits_of_a_shape_are_right,
         a_usual_layer_is_right,
+        a_long_batch_is_right,
         max_rows_are_enough_for_the_worst_routing,
         blocking_calls_are_right,
         other_collectives_may_come_between_halves,
@@ -155,6 +156,20 @@ fn a_usual_layer_is_right(suite: &Suite) -> Outcome {
             };
             verify(&world, [Storage::Registered, Storage::Ordinary].map(stored));
         }
+    }
+    Ok(())
+}
+
+/// So many choices are counted in a launch of their own, by many workers.
+fn a_long_batch_is_right(suite: &Suite) -> Outcome {
+    need(suite, StepKinds::EXPERTS)?;
+    for setup in near_and_far(suite) {
+        let world = setup.connect();
+        let layer = Layer::new(11, 5, 24, either(suite, 5000, 700));
+        let spec = world.draw(suite).full_round(layer, Routing::Scattered);
+        let stored =
+            |storage| RoundSpec { placements: Placement::aligned(storage, world.size()), ..spec.clone() };
+        verify(&world, [Storage::Registered, Storage::Ordinary].map(stored));
     }
     Ok(())
 }

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ EXPERTS, TOP_K = 256, 8
 EXPERTS_PER_BLOCK = 14
 WORKLOADS = ["norm", "moe"]
 SIDES = ["weftline", "nccl", "flashinfer", "ep", "floor"]
+# Weftline's runs, with their flags. The peers have only the first.
+KINDS = {"bf16": [], "registered": ["-R", "1"], "fp8": ["--fp8"]}
 MPS = "CUDA_MPS_PIPE_DIRECTORY"
 SETTINGS = {
     "CUDA_MODULE_LOADING": "EAGER",
@@ -68,12 +71,12 @@ class Run(NamedTuple):
     read: Callable[[Line], list[Line]] = lambda line: [line]
 
 
-def read_bench(report: Line) -> list[Line]:
+def read_bench(kind: str, report: Line) -> list[Line]:
     """The timings in what `weftline bench --json` prints."""
     return [
         {
             "op": row["phase"] if row.get("phase") in ("dispatch", "combine") else report["op"],
-            "type": "fp8" if row["fp8"] else row["type"],
+            "type": kind,
             "entrant": "Weftline",
         }
         | {key: row[key] for key in ("width", "bytes", "time_us", "blocks", "wrong")}
@@ -81,13 +84,13 @@ def read_bench(report: Line) -> list[Line]:
     ]
 
 
-def ours(program: Path, workload: str, ranks: int, cases: Cases, fp8: bool) -> Run:
+def ours(program: Path, workload: str, ranks: int, cases: Cases, kind: str) -> Run:
     widths, tokens = (",".join(map(str, numbers)) for numbers in (cases.widths, cases.tokens))
     op = ["all_reduce_rmsnorm"] if workload == "norm" else ["moe", "--experts", EXPERTS, "--top-k", TOP_K]
     command = [program, "bench", *op, "--backend", "cuda", "--threads", "--ranks", ranks, "--json", "-d", "bf16"]
     command += ["--width", widths, "--tokens", tokens, "-n", cases.calls, "-G", cases.replays, "-a", 3]
-    command += ["--fp8"] * fp8
-    return Run(f"Weftline ({workload}{', fp8' * fp8}, tokens {tokens})", ranks, command, {}, read_bench)
+    command += KINDS[kind]
+    return Run(f"Weftline ({workload}, {kind}, tokens {tokens})", ranks, command, {}, partial(read_bench, kind))
 
 
 def peer(key: str, name: str, ranks: int, blocks: int, cases: list[Cases], **settings: str) -> Run:
@@ -106,8 +109,8 @@ def runs(options: argparse.Namespace, workload: str, ranks: int) -> Iterator[Run
     if not (cases := chosen_cases(options, workload)):
         return
     if "weftline" in options.sides:
-        for fp8 in [False, True] if options.fp8 else [False]:
-            yield from (ours(options.weftline, workload, ranks, each, fp8) for each in cases)
+        for kind in ["bf16"] + ["registered"] * (workload == "moe") + ["fp8"] * options.fp8:
+            yield from (ours(options.weftline, workload, ranks, each, kind) for each in cases)
     if "nccl" in options.sides:
         key = "nccl_norm" if workload == "norm" else "nccl_sends"
         for name, mixing in (("NCCL", "1"), ("NCCL, no graph mixing", "0")):
