@@ -116,10 +116,10 @@ fn a_norm_that_is_dropped_repeated_or_of_the_wrong_kind_is_caught() {
             let Action::Normalize(norm, _) = &mut steps[index].action else { unreachable!() };
             *norm = if *norm == Norm::Measure { Norm::Apply } else { Norm::Measure };
         };
-        let changes: [&dyn Fn(&mut Vec<Step>); 3] =
-            [&|steps| drop(steps.remove(index)), &|steps| steps.insert(index, steps[index].clone()), &swap];
-        for change in changes {
-            assert!(world.check(&[changed(&case, change, 1..2)]).is_err());
+        let dropped = changed(&case, |steps| drop(steps.remove(index)), 1..2);
+        let repeated = changed(&case, |steps| steps.insert(index, steps[index].clone()), 1..2);
+        for broken in [dropped, repeated, changed(&case, swap, 1..2)] {
+            assert!(world.check(&[broken]).is_err());
         }
     }
     let mut cut = case.clone();
