@@ -17,6 +17,8 @@ use weftline::hal::exec::Recording;
 use weftline::hal::plan::StepKinds;
 use weftline::{Error, ErrorKind, Result};
 
+#[cfg(feature = "built-in")]
+pub use self::norm::verify_norms_in_a_switch;
 use super::assert_error;
 use super::failures::barrier;
 use crate::harness::{Outcome, Skip, Suite, Test};

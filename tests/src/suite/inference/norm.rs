@@ -11,6 +11,7 @@ use crate::harness::{Outcome, Skip, Suite, tests};
 use crate::model::{Draw, FLOATS, Form, NormCase, NormSpec, Placement, Scaling, Storage};
 use crate::suite::collectives::need_multicast;
 use crate::suite::{KIB, assert_error};
+use crate::world::World;
 use crate::world::{Setup, Tally};
 
 tests! {
@@ -222,17 +223,16 @@ fn nvls_is_right(suite: &Suite) -> Outcome {
         return Err(Skip("each of 3 ranks needs a device of its own for multicast".into()));
     }
     for setup in on_one_host_and_two(suite) {
-        let world = setup.forcing(Algorithm::Nvls).connect();
-        let mut draw = world.draw(suite);
-        // A switch moves rows that are multiples of 16 bytes.
-        let specs = any_calls(&mut draw, suite.cases(30), 32 * KIB).into_iter().chain([draw.norm(37, 1000)]);
-        verify(
-            &world,
-            specs.map(|spec| NormSpec { width: spec.width.next_multiple_of(8), ..spec }),
-            one_by_one,
-        );
+        verify_norms_in_a_switch(&setup.forcing(Algorithm::Nvls).connect(), suite);
     }
     Ok(())
+}
+
+/// Makes random calls whose rows are multiples of 16 bytes, as a switch needs.
+pub fn verify_norms_in_a_switch(world: &World, suite: &Suite) {
+    let mut draw = world.draw(suite);
+    let specs = any_calls(&mut draw, suite.cases(30), 32 * KIB).into_iter().chain([draw.norm(37, 1000)]);
+    verify(world, specs.map(|spec| NormSpec { width: spec.width.next_multiple_of(8), ..spec }), one_by_one);
 }
 
 fn calls_across_hosts_are_right(suite: &Suite) -> Outcome {

@@ -13,11 +13,12 @@ use super::stand_in::StandIn;
 use crate::harness::{Outcome, Skip, Suite, tests};
 use crate::model::{Case, Form};
 use crate::suite::cuda::need_cuda;
+use crate::suite::inference::verify_norms_in_a_switch;
 use crate::suite::{KIB, MIB};
 use crate::world::{Observed, World, meet, stream};
 
 tests! {
-    Threads: [every_reduction_of_the_switch_is_right, long_calls_are_right, calls_across_domains_are_right],
+    Threads: [every_reduction_of_the_switch_is_right, long_calls_are_right, calls_across_domains_are_right, norms_are_right],
 }
 
 /// Multicast objects that are nothing at all.
@@ -148,6 +149,11 @@ fn long_calls_are_right(suite: &Suite) -> Outcome {
         cases.push(world.draw(suite).case(form, DataType::Bf16, Operator::Sum, suite.cases(MIB) + 3));
     }
     world.verify(&cases);
+    Ok(())
+}
+
+fn norms_are_right(suite: &Suite) -> Outcome {
+    verify_norms_in_a_switch(&connect(suite, &[0; 4], Some(3))?, suite);
     Ok(())
 }
 
