@@ -18,8 +18,8 @@ pub struct Gpu {
     pub tile: &'static Tile,
     pub info: DeviceInfo,
     pub streams: Streams,
-    /// The kernel's code, which the first session builds.
-    pub module: OnceCell<Module>,
+    /// The kernel's code, which the first session builds, and that with the steps on rows, which the first such work does.
+    pub modules: [OnceCell<Module>; 2],
     /// The outcome of the trial of exporting virtual memory.
     pub descriptors: OnceCell<Capability>,
     pub context: Arc<Context>,
@@ -52,7 +52,7 @@ impl Gpu {
             tile,
             info,
             streams,
-            module: OnceCell::new(),
+            modules: Default::default(),
             descriptors: OnceCell::new(),
             context,
         })

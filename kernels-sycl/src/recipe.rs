@@ -9,6 +9,10 @@ use crate::{CLOCK_STEP, LANES, RequestQueue, RequestedCopy};
 /// The release of Intel's DPC++ compiler to compile with.
 pub const COMPILER: &str = "2025.3.2";
 
+/// Each module's file, and the argument that it adds.
+pub const MODULES: [(&str, &str); 2] =
+    [("run_plans.spv", "-DSTEPS=NoRowSteps"), ("run_rows.spv", "-DSTEPS=RowSteps")];
+
 const FLAGS: &[&str] = &[
     "run_plans.cpp",
     "-fsycl",
@@ -46,7 +50,7 @@ pub fn arguments() -> Vec<String> {
     FLAGS.iter().map(|&flag| flag.into()).chain(macros).collect()
 }
 
-/// The line that is committed beside `module`: a digest of the module and of all that it was made from.
-pub fn stamp(sources: &Path, module: &[u8]) -> io::Result<String> {
-    weftline_kernels_common::stamp(sources, &[vec![COMPILER.into()], arguments()].concat(), &[module])
+/// The line that is committed beside the `modules`: a digest of them and of all that they were made from.
+pub fn stamp(sources: &Path, modules: &[&[u8]]) -> io::Result<String> {
+    weftline_kernels_common::stamp(sources, &[vec![COMPILER.into()], arguments()].concat(), modules)
 }

@@ -1,4 +1,4 @@
-// The kernel that runs any launch, with a work-group for each worker.
+// The kernel that runs a launch, with a work-group for each worker. It is built twice, and STEPS says with which steps on rows.
 #include "copy_proxy.hpp"
 
 #include <weftline/inference.hpp>
@@ -16,5 +16,5 @@ extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((oneapi::experimental
     gpu::fence_acquire();  // The host reuses the image's memory, so none of the image may come from a cache.
     // A global offset counts here, so that a driver for CPUs can start each work-group by itself.
     u32 block = u32(item.get_global_id(0)) / gpu::thread_count();
-    run_image<RowSteps>(worker, image, words, block, {}, CopyProxy{request_queue, request});
+    run_image<STEPS>(worker, image, words, block, {}, CopyProxy{request_queue, request});
 }

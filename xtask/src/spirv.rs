@@ -11,19 +11,15 @@ use crate::shell;
 pub fn main() -> Result<()> {
     let compiler =
         shell::conda_prefix("dpcpp", &[format!("dpcpp_impl_linux-64={COMPILER}")])?.join("bin/icpx");
-    let (folder, scratch) = (shell::root().join("kernels-sycl"), tempfile::tempdir()?);
-    let (sources, output) = (folder.join("sycl"), scratch.path().join("run_plans.spv"));
-    let mut compile = Command::new(compiler);
-    compile
-        .current_dir(&sources)
-        .args(recipe::arguments())
-        .arg("-I")
-        .arg(weftline_kernels_common::include_dir());
-    shell::run(compile.arg("-o").arg(&output))?;
-
-    let (module, target) = (fs::read(output)?, folder.join("spirv/run_plans.spv"));
-    fs::write(&target, &module)?;
-    fs::write(target.with_file_name("stamp"), recipe::stamp(&sources, &module)? + "\n")?;
-    println!("wrote {}", target.display());
-    Ok(())
+    let folder = shell::root().join("kernels-sycl");
+    let (sources, mut modules) = (folder.join("sycl"), Vec::new());
+    for (file, steps) in recipe::MODULES {
+        let (mut compile, target) = (Command::new(&compiler), folder.join("spirv").join(file));
+        compile.current_dir(&sources).args(recipe::arguments()).arg(steps);
+        shell::run(compile.arg("-I").arg(weftline_kernels_common::include_dir()).arg("-o").arg(&target))?;
+        modules.push(fs::read(&target)?);
+        println!("wrote {}", target.display());
+    }
+    let stamp = recipe::stamp(&sources, &Vec::from_iter(modules.iter().map(Vec::as_slice)))?;
+    Ok(fs::write(folder.join("spirv/stamp"), stamp + "\n")?)
 }

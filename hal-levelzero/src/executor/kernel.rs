@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use weftline_hal_core::{Address, Error, Result};
-use weftline_kernels_sycl::{BUILD_FLAGS, INTERPRETER, LANES, SPIRV};
+use weftline_kernels_sycl::{BUILD_FLAGS, INTERPRETER, LANES, ROWS_SPIRV, SPIRV};
 
 use crate::context::Owned;
 use crate::gpu::{Gpu, Module};
@@ -13,17 +13,20 @@ use crate::streams::Appending;
 use crate::sys::{self, Api, Failure, lock, tagged, ze};
 
 /// Compiling takes seconds, so a process does it once for each driver and model of tile.
-fn load(gpu: &Gpu) -> Result<Module> {
-    type Compiled = Vec<((usize, u32), Vec<u8>)>;
+fn load(gpu: &Gpu, has_rows: bool) -> Result<Module> {
+    type Compiled = Vec<((usize, u32, bool), Vec<u8>)>;
     static COMPILED: Mutex<Compiled> = Mutex::new(Vec::new());
-    let (mut compiled, key) = (lock(&COMPILED), (gpu.tile.driver.0 as usize, gpu.tile.model));
+    let (mut compiled, key) = (lock(&COMPILED), (gpu.tile.driver.0 as usize, gpu.tile.model, has_rows));
     let mut binaries = compiled.iter().filter(|(other, _)| *other == key);
     if let Some(module) =
         binaries.find_map(|(_, binary)| build(gpu, sys::ZE_MODULE_FORMAT_NATIVE, binary).ok())
     {
         return Ok(module);
     }
-    let (module, api) = (build(gpu, sys::ZE_MODULE_FORMAT_IL_SPIRV, SPIRV)?, gpu.context.api);
+    let (module, api) = (
+        build(gpu, sys::ZE_MODULE_FORMAT_IL_SPIRV, if has_rows { ROWS_SPIRV } else { SPIRV })?,
+        gpu.context.api,
+    );
     // SAFETY: `sized` passes room for as many bytes as the size says.
     let binary =
         sized(|size, bytes| unsafe { ze!(api, zeModuleGetNativeBinary(module.handle(), size, bytes)) });
@@ -79,9 +82,9 @@ pub struct Kernel {
 
 impl Kernel {
     /// The kernel must be dropped before `gpu`.
-    pub fn new(gpu: &Gpu, request_queue: Option<Address>) -> Result<Self> {
-        let module =
-            gpu.module.get_or_try_init(|| load(gpu).map_err(|error| error.during("compiling the kernel")))?;
+    pub fn new(gpu: &Gpu, request_queue: Option<Address>, has_rows: bool) -> Result<Self> {
+        let module = gpu.modules[usize::from(has_rows)]
+            .get_or_try_init(|| load(gpu, has_rows).map_err(|error| error.during("compiling the kernel")))?;
         let api = gpu.context.api;
         let description =
             tagged!(ze_kernel_desc_t: ZE_STRUCTURE_TYPE_KERNEL_DESC, pKernelName: INTERPRETER.as_ptr());

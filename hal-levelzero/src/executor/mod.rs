@@ -17,6 +17,7 @@ use weftline_hal_core::plan::StepKinds;
 use weftline_hal_core::{Bytes, Error, Result, Stream};
 
 use self::copy_proxy::CopyProxy;
+use self::kernel::Kernel;
 use self::offload::Copy;
 use self::session::ZeSession;
 use crate::gpu::Gpu;
@@ -47,6 +48,12 @@ impl ZeExecutor {
             // SAFETY: the caller vouches for the buffers.
             return unsafe { copy.append(list, &self.0.streams.take_own(engine), events) };
         }
+        let has_rows = batches.iter().flat_map(|batch| batch.work).any(|work| !work.call.operands.is_empty());
+        let kernel = match &mut state.rows_kernel {
+            _ if !has_rows => &mut state.kernel,
+            Some(kernel) => kernel,
+            none => none.insert(Kernel::new(&self.0, state.proxy.as_ref().map(CopyProxy::queue), true)?),
+        };
         state.image.start(batches.len());
         for (index, batch) in batches.iter().enumerate() {
             state.image.set_batch(index, &self.session(batch)?.binding, batch.work, batch.workers)?;
@@ -57,8 +64,7 @@ impl ZeExecutor {
         let workers = batches.iter().map(|batch| batch.workers).sum();
         // SAFETY: the caller vouches for the work, and the history keeps the image until the launch has ended.
         unsafe {
-            let mut launch =
-                |request| state.kernel.append(list, address, words.len() as u32, workers, request);
+            let mut launch = |request| kernel.append(list, address, words.len() as u32, workers, request);
             match state.proxy.as_mut().filter(|_| CopyProxy::takes(batches)) {
                 Some(proxy) => proxy.serve(launch),
                 None => launch(0),

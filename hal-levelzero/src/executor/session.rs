@@ -28,6 +28,8 @@ pub struct ZeSession {
 
 pub struct State {
     pub kernel: Kernel,
+    /// The kernel for work that has operands, once there has been some.
+    pub rows_kernel: Option<Kernel>,
     /// The list for large moves.
     pub copier: Option<List>,
     pub proxy: Option<CopyProxy>,
@@ -53,7 +55,8 @@ impl ZeSession {
             }?;
         }
         let state = State {
-            kernel: Kernel::new(gpu, proxy.as_ref().map(CopyProxy::queue))?,
+            kernel: Kernel::new(gpu, proxy.as_ref().map(CopyProxy::queue), false)?,
+            rows_kernel: None,
             copier: gpu.streams.copy_list()?,
             proxy,
             image: Image::default(),

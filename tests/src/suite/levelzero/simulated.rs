@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::process::Command;
 
 use weftline::hal::links::LinkKind;
-use weftline_kernels_sycl::{BUILD_FLAGS, LANES, SPIRV};
+use weftline_kernels_sycl::{BUILD_FLAGS, LANES, ROWS_SPIRV, SPIRV};
 use weftline_level_zero_sys::{ZE_STRUCTURE_TYPE_KERNEL_PROPERTIES, ze_kernel_properties_t};
 
 use super::client::{Client, ok};
@@ -75,8 +75,15 @@ fn assert_no_spills() {
 pub fn ocloc_compiles_the_module_for_pvc_with_fences_of_system_scope(suite: &Suite) -> Outcome {
     need_level_zero(suite)?;
     need_file(OCLOC, "intel-opencl-icd")?;
+    assert!(!compile_with_fences(SPIRV).contains("spill"));
+    compile_with_fences(ROWS_SPIRV);
+    Ok(())
+}
+
+/// Asserts that the module compiles to code that has the fences, and returns what the compiler has said.
+fn compile_with_fences(module: &[u8]) -> String {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("module.spv"), SPIRV).unwrap();
+    std::fs::write(folder.path().join("module.spv"), module).unwrap();
     let mut ocloc = Command::new(OCLOC);
     ocloc.current_dir(&folder).args([
         "compile",
@@ -90,7 +97,7 @@ pub fn ocloc_compiles_the_module_for_pvc_with_fences_of_system_scope(suite: &Sui
     ocloc.env("IGC_ShaderDumpEnable", "1").env("IGC_DumpToCustomDir", folder.path());
     let output = ocloc.arg(BUILD_FLAGS.to_str().unwrap()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && said.contains("Build succeeded") && !said.contains("spill"), "{said}");
+    assert!(output.status.success() && said.contains("Build succeeded"), "{said}");
 
     let mut dumps = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
     let assembly = dumps.find(|path| path.extension().is_some_and(|extension| extension == "asm")).unwrap();
@@ -98,5 +105,5 @@ pub fn ocloc_compiles_the_module_for_pvc_with_fences_of_system_scope(suite: &Sui
     for fence in ["fence.ugm.evict.sysrel", "fence.ugm.invalidate.sysacq"] {
         assert!(assembly.contains(fence), "the machine code has no {fence}");
     }
-    Ok(())
+    said.into_owned()
 }
