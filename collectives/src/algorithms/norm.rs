@@ -19,6 +19,16 @@ fn measures_once(arrangement: Arrangement, facts: &TopologyFacts) -> bool {
     facts.domains == 1 && matches!(arrangement, Arrangement::TwoShot(_) | Arrangement::Nvls(_))
 }
 
+/// Whether some sum waits in a spare slot, because the norm cannot make it itself. A plan that needs none fits longer rows.
+pub(crate) fn needs_spare(arrangement: Arrangement, facts: &TopologyFacts, ll: bool) -> bool {
+    let keeps_sums = match arrangement {
+        Arrangement::OneShot(_) => true,
+        Arrangement::TwoShot(_) => facts.domains == 1,
+        _ => false,
+    };
+    ll || !keeps_sums || facts.size as usize > Step::MAX_NORMS
+}
+
 /// The outline of the all-reduce, with the load of the norm.
 pub(crate) fn outline(arrangement: Arrangement, facts: &TopologyFacts, sum: Outline) -> Outline {
     let parts = f64::from(sum.parts);

@@ -38,7 +38,8 @@ impl Arrange for OneShot {
             return Err("there is no need for waves");
         }
         // Two ranks halve an all-reduce, so that its direct plan can give each of them a half.
-        let halves = collective == AllReduce && size == 2 && linked == 1 && !request.ll;
+        let halves =
+            collective == AllReduce && size == 2 && linked == 1 && !request.ll && !request.normalizes;
         let copies = if halves { 2 } else { 1 };
         let (ranks, peers) = (f64::from(size), f64::from(size - 1));
         // Ranks that share their memory all read one copy of a broadcast.

@@ -160,7 +160,11 @@ impl Selector {
             outline = norm::outline(arrangement, &self.facts, outline);
         }
         let budget = Budget {
-            rows: row.map(|size| Rows { size, factors_at: factors_at(self.geometry.collective, size) }),
+            rows: row.map(|size| Rows {
+                size,
+                factors_at: factors_at(self.geometry.collective, size),
+                needs_spare: norm::needs_spare(arrangement, &self.facts, ll),
+            }),
             facts: &self.facts,
             limits: &self.limits,
             layout: (self.facts.largest > 1).then_some(self.geometry.collective),

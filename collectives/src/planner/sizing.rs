@@ -33,12 +33,13 @@ pub(crate) struct Sizing {
     pub predicted_us: f64,
 }
 
-/// The rows of a call that ends in RMSNorm. Its chunks are whole rows, and it has a spare slot.
+/// The rows of a call that ends in RMSNorm. Its chunks are whole rows.
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
     pub size: Bytes,
     /// Where the slots must end in the scratch.
     pub factors_at: Bytes,
+    pub needs_spare: bool,
 }
 
 /// What a call may use.
@@ -146,12 +147,12 @@ impl Budget<'_> {
         if let Some(layout) = self.layout {
             let (room, slots) =
                 (if ll { layout.ll.0 / 2 } else { layout.scratch.0 }, outline.inbox_slots(protocol) as usize);
-            largest = largest
-                .min(room / slots)
-                .min(self.rows.map_or(largest, |rows| rows.factors_at.0 / (slots + 1)));
+            largest = largest.min(room / slots).min(
+                self.rows.map_or(largest, |rows| rows.factors_at.0 / (slots + usize::from(rows.needs_spare))),
+            );
         }
         if let Some(size) = self.queue {
-            let spare = self.rows.is_some() && self.layout.is_none();
+            let spare = self.rows.is_some_and(|rows| rows.needs_spare) && self.layout.is_none();
             let slots = outline.network_slots(protocol) as usize + usize::from(spare);
             if slots > queue::RING_ENTRIES {
                 return None;

@@ -10,6 +10,13 @@ fn with_rows(mut limits: Limits) -> Limits {
     limits
 }
 
+/// CUDA's sizes, for so many workers.
+fn cuda(workers: u32) -> Limits {
+    let mut limits = with_rows(gpu(workers));
+    (limits.piece_size, limits.round_size) = (Bytes::kib(2), Bytes::kib(512));
+    limits
+}
+
 fn norm_case(world: &mut World, rows: usize, width: usize, in_place: bool) -> Result<Case> {
     let shape = CallShape { row: Some(Count(width)), ..shape(Collective::AllReduce, rows * width) };
     Ok(Case::collective(&shape, &world.schedules(&shape)?, |_, _| rows * width, |_| in_place, false))
@@ -77,6 +84,18 @@ fn the_widest_rows_fit_the_default_scratch_of_large_jobs() {
 }
 
 #[test]
+fn the_widest_rows_fit_the_many_channels_of_ranks_that_share_a_gpu() {
+    for size in 2..=8 {
+        for multiprocessors in [108, 132, 148, 188] {
+            let topology = uniform(&vec![0; size], LinkKind::SameDevice);
+            let mut world = World::new(topology, cuda((multiprocessors - 4) / size as u32), None);
+            let cases = [1, 100].map(|rows| norm_case(&mut world, rows, 32768, false).unwrap());
+            world.check(&cases).unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_large_call_in_a_wide_domain_is_never_one_shot() {
     let mut world = World::new(uniform(&[0; 72], LinkKind::NvSwitch), with_rows(gpu(32)), None);
     for width in [2048, 4096, 6144, 8192] {
@@ -88,11 +107,12 @@ fn a_large_call_in_a_wide_domain_is_never_one_shot() {
 #[test]
 fn a_large_call_measures_each_row_once() {
     for size in [2, 4, 8] {
-        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(8), LinkKind::NvSwitch)] {
+        let shared = (cuda(128 / size as u32), LinkKind::SameDevice);
+        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (cuda(32), LinkKind::NvSwitch), shared] {
             let mut world = World::new(uniform(&vec![0; size], kind), with_rows(limits), None);
-            let case = norm_case(&mut world, 1024, 4096, false).unwrap();
-            for rank in 0..size {
-                let measured = steps_of(&case, rank).iter().flat_map(|step| match &step.action {
+            let cases = [2048, 4096].map(|width| norm_case(&mut world, 1024, width, false).unwrap());
+            for (case, rank) in cases.iter().flat_map(|case| (0..size).map(move |rank| (case, rank))) {
+                let measured = steps_of(case, rank).iter().flat_map(|step| match &step.action {
                     Action::Normalize(Norm::Measure, transfers) => &transfers[..],
                     _ => &[],
                 });

@@ -206,10 +206,8 @@ fn every_forced_algorithm_is_right(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
     for algorithm in [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Ring, Algorithm::Tree] {
         for setup in setups(suite, &[1, 2, 5]) {
-            verify_any(
-                &Setup { max_workers: (setup.size == 5).then_some(3), ..setup.forcing(algorithm) },
-                20,
-            );
+            // With few workers, each has scratch for the widest rows under any algorithm.
+            verify_any(&setup.forcing(algorithm).with_workers(3), 20);
         }
     }
     verify_any(&Setup { reproducible: true, ..suite.setup(4) }, 20);
@@ -247,7 +245,7 @@ fn forced_algorithms_are_right_across_hosts(suite: &Suite) -> Outcome {
     let algorithms = [Hierarchical, Ring, OneShot, Hierarchical, Tree, TwoShot];
     for (algorithm, hosts) in algorithms.into_iter().zip(HOSTS[..2].iter().cycle()).take(either(suite, 6, 1))
     {
-        verify_any(&suite.setup(0).in_domains(hosts).forcing(algorithm), 16);
+        verify_any(&suite.setup(0).in_domains(hosts).forcing(algorithm).with_workers(8), 16);
     }
     Ok(())
 }
@@ -255,7 +253,11 @@ fn forced_algorithms_are_right_across_hosts(suite: &Suite) -> Outcome {
 /// A row is never split, so the widest take the most scratch and staging.
 fn the_widest_rows_are_right_on_any_machine(suite: &Suite) -> Outcome {
     need(suite, StepKinds::NORM)?;
-    let all = across_hosts(suite).into_iter().chain(suite.linked_and_networked(8)).collect();
+    let all = across_hosts(suite)
+        .into_iter()
+        .chain(suite.linked_and_networked(2))
+        .chain(suite.linked_and_networked(8))
+        .collect();
     for setup in either(suite, all, Vec::from(on_one_host_and_two(suite))) {
         let world = setup.connect();
         let mut draw = world.draw(suite);
