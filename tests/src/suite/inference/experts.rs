@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use weftline::hal::plan::StepKinds;
-use weftline::{Algorithm, Bytes, DataType, Group, Rank};
+use weftline::{Algorithm, Bytes, DataType, Group, Rank, Result};
 
-use super::expert_calls::{Call, HALVES, Rig, WHOLE, enqueue_with, try_handle};
+use super::expert_calls::{Call, HALVES, Rig, Turn, WHOLE, enqueue_with, try_handle};
 use super::{across_hosts, either, need, need_graphs, on_one_host_and_two, record, replay, setups};
 use crate::harness::{Outcome, Suite, tests};
 use crate::model::{Draw, FLOATS, Form, Layer, Placement, Round, RoundSpec, Routing, Storage};
@@ -425,17 +425,19 @@ fn verify_replays(setup: &Setup<'_>, layer: Layer, calls: &[Call], replays: usiz
         seed: draw.rng.u64(..),
         ..first.clone()
     }));
+    // No rank copies while another's kernel waits for it, since a sanitizer may make the copy wait for that kernel.
+    let verify_round = |round: &[Round], run: &(dyn Fn(&Turn<'_>) -> Result<()> + Sync)| {
+        let turns = world.each(|player| rig.load(player, round).remove(0));
+        world.each(|player| run(&turns[player.index]).unwrap());
+        world.each(|player| turns[player.index].check());
+    };
     for specs in specs.chunks(50) {
         let rounds = Vec::from_iter(specs.iter().cloned().map(Round::new));
-        world.each(|player| {
-            for round in rounds.chunks(1) {
-                let turn = rig.load(player, round).remove(0);
-                replay(player, &*graphs[player.index]).unwrap();
-                turn.check();
-            }
-            // A call that is not recorded may come between replays.
-            rig.load(player, &rounds[..1])[0].verify(&WHOLE);
-        });
+        for round in rounds.chunks(1) {
+            verify_round(round, &|turn| replay(turn.player, &*graphs[turn.player.index]));
+        }
+        // A call that is not recorded may come between replays.
+        verify_round(&rounds[..1], &|turn| turn.call(&WHOLE));
     }
 }
 

@@ -210,7 +210,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         arguments.algo.into_iter().fold(Builder::new(), Builder::algorithms),
         |communicator, is_thread| {
             let mut report = Report::new(arguments, communicator, is_thread);
-            let timer = Timer::new(arguments, communicator, is_thread)?;
+            let timer = Timer::new(arguments, communicator)?;
             match arguments.op {
                 Op::Plain(collective) => measure::all(&timer, collective, &sizes, &mut report),
                 Op::AllToAllUneven => measure::all(&timer, Collective::AllToAll, &sizes, &mut report),

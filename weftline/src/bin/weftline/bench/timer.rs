@@ -1,7 +1,5 @@
 //! Timing a call as the flags ask, and pooling the ranks' figures.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use weftline::hal::exec::{OwnedStream, Recorder};
@@ -21,8 +19,6 @@ pub struct Timer<'a> {
     recorder: Option<&'a dyn Recorder>,
     totals: Storage<'a>,
     stream: Box<dyn OwnedStream>,
-    /// The timed replays that this rank has queued, if the ranks are threads.
-    replays: Option<Cell<usize>>,
 }
 
 /// One rank's times for one call, in seconds.
@@ -33,27 +29,13 @@ pub struct Timing {
 }
 
 impl<'a> Timer<'a> {
-    pub fn new(arguments: &'a Arguments, communicator: &'a Communicator, is_thread: bool) -> Result<Self> {
+    pub fn new(arguments: &'a Arguments, communicator: &'a Communicator) -> Result<Self> {
         let executor = communicator.device().executor();
         let recorder = (arguments.cudagraph > 0).then(|| executor.recorder()).transpose();
         let recorder = recorder.map_err(|reason| Error::invalid(format!("-G cannot be used: {reason}")))?;
         let stream = executor.create_stream()?;
         let totals = Storage::new(communicator, Bytes(8 * (2 + PERCENTILES.len()) * communicator.size()), 0)?;
-        Ok(Self { arguments, communicator, recorder, totals, stream, replays: is_thread.then(Cell::default) })
-    }
-
-    /// Waits until every thread has queued as many timed replays as this one. CUDA has been seen to hold back a late
-    /// thread's first replay for good, once the others had queued several that waited for it.
-    fn keep_in_step(&self) -> Result<()> {
-        static QUEUED: AtomicUsize = AtomicUsize::new(0);
-        let Some(replays) = &self.replays else { return Ok(()) };
-        replays.update(|count| count + 1);
-        QUEUED.fetch_add(1, Ordering::Relaxed);
-        while QUEUED.load(Ordering::Relaxed) < replays.get() * self.communicator.size() {
-            self.communicator.status()?;
-            std::thread::yield_now();
-        }
-        Ok(())
+        Ok(Self { arguments, communicator, recorder, totals, stream })
     }
 
     /// The stream on which an iteration must queue its calls.
@@ -93,8 +75,7 @@ impl<'a> Timer<'a> {
             let seconds_per_call = |steps: u32| -> Result<f64> {
                 let start = Instant::now();
                 match &graph {
-                    Some(graph) => (0..steps)
-                        .try_for_each(|_| graph.replay(stream).and_then(|()| self.keep_in_step()))?,
+                    Some(graph) => (0..steps).try_for_each(|_| graph.replay(stream))?,
                     None => iterate(steps)?,
                 }
                 communicator.synchronize(stream)?;
