@@ -21,7 +21,11 @@ pub enum Step {
 impl Step {
     pub fn all(round: &Round, draw: &mut Draw) -> Vec<Self> {
         let sizes = if round.is_zero_copy { 128 << 10..=2 << 20 } else { 0..=256 << 10 };
-        let mut cases = draw.several(&Form::ALL, 2 * STEPS, sizes).into_iter();
+        // Regression tests name their rounds by seed, and another form here would change the calls of every round. Later
+        // forms are drawn after a split or a shrink.
+        let is_later = |form: &Form| matches!(form, Form::GatherUneven | Form::ScatterUneven);
+        let forms = Vec::from_iter(Form::ALL.into_iter().filter(|form| !is_later(form)));
+        let mut cases = draw.several(&forms, 2 * STEPS, sizes).into_iter();
         let mut case = |rng: &mut fastrand::Rng| {
             let (case, storage) =
                 (cases.next().unwrap(), [Storage::Registered, Storage::Window][rng.usize(..2)]);
