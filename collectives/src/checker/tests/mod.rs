@@ -40,6 +40,23 @@ fn uniform(domains: &[u32], kind: LinkKind) -> Topology {
     topology(domains, true, |_, _| kind.into())
 }
 
+/// Each rank's domain, in worlds of up to nine ranks.
+fn small_worlds() -> Vec<Vec<u32>> {
+    let mut worlds: Vec<Vec<u32>> = (1..=9).map(|size| vec![0; size]).collect();
+    worlds.extend([
+        vec![0, 1],
+        vec![0, 1, 2],
+        vec![0, 1, 0, 1],
+        vec![0, 0, 0, 1],
+        vec![2, 0, 1, 0, 2, 0, 2, 1, 0],
+    ]);
+    worlds
+}
+
+fn forcings() -> impl Iterator<Item = Option<Algorithm>> {
+    [None].into_iter().chain(Algorithm::ALL.iter().copied().map(Some))
+}
+
 fn cpu() -> Limits {
     let mut limits = Limits::SERIAL;
     let kinds = [StepKinds::PACKETS, StepKinds::DIRECT, StepKinds::MULTICAST, StepKinds::NETWORK];

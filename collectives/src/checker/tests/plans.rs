@@ -54,22 +54,10 @@ fn cases(world: &mut World, mut shape: CallShape, seed: u64) -> Vec<Case> {
     cases
 }
 
-fn forcings() -> impl Iterator<Item = Option<Algorithm>> {
-    [None].into_iter().chain(Algorithm::ALL.iter().copied().map(Some))
-}
-
 #[test]
 fn every_algorithm_is_right_in_small_worlds() {
-    let mut worlds: Vec<Vec<u32>> = (1..=9).map(|size| vec![0; size]).collect();
-    worlds.extend([
-        vec![0, 1],
-        vec![0, 1, 2],
-        vec![0, 1, 0, 1],
-        vec![0, 0, 0, 1],
-        vec![2, 0, 1, 0, 2, 0, 2, 1, 0],
-    ]);
     let mut seed = 0;
-    for domains in &worlds {
+    for domains in &small_worlds() {
         for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(3), LinkKind::NvSwitch)] {
             for forced in forcings() {
                 let mut world = World::new(uniform(domains, kind), limits, forced);

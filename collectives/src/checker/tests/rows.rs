@@ -10,8 +10,8 @@ fn with_rows(mut limits: Limits) -> Limits {
     limits
 }
 
-/// CUDA's sizes, for so many workers.
-fn cuda(workers: u32) -> Limits {
+/// A GPU with short pieces and long rounds.
+fn large_gpu(workers: u32) -> Limits {
     let mut limits = with_rows(gpu(workers));
     (limits.piece_size, limits.round_size) = (Bytes::kib(2), Bytes::kib(512));
     limits
@@ -38,19 +38,11 @@ fn changed(case: &Case, change: impl Fn(&mut Vec<Step>), ranks: impl Iterator<It
 
 #[test]
 fn every_algorithm_normalises_each_row_whole() {
-    let mut worlds: Vec<Vec<u32>> = [1, 2, 3, 4, 8, 9].map(|size| vec![0; size]).into();
-    worlds.extend([
-        vec![0, 1],
-        vec![0, 1, 2],
-        vec![0, 1, 0, 1],
-        vec![0, 0, 0, 1],
-        vec![2, 0, 1, 0, 2, 0, 2, 1, 0],
-    ]);
     let sizes =
         [(0, 64), (1, 1), (5, 3), (1, 4096), (7, 8192), (1000, 7), (333, 5001), (3, 32768), (200, 32768)];
-    for domains in &worlds {
+    for domains in &small_worlds() {
         for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (gpu(3), LinkKind::NvSwitch)] {
-            for forced in [None].into_iter().chain(Algorithm::ALL.iter().copied().map(Some)) {
+            for forced in forcings() {
                 let mut world = World::new(uniform(domains, kind), with_rows(limits), forced);
                 let mut all = Vec::new();
                 for (index, (rows, width)) in sizes.into_iter().enumerate() {
@@ -88,7 +80,7 @@ fn the_widest_rows_fit_the_many_channels_of_ranks_that_share_a_gpu() {
     for size in 2..=8 {
         for multiprocessors in [108, 132, 148, 188] {
             let topology = uniform(&vec![0; size], LinkKind::SameDevice);
-            let mut world = World::new(topology, cuda((multiprocessors - 4) / size as u32), None);
+            let mut world = World::new(topology, large_gpu((multiprocessors - 4) / size as u32), None);
             let cases = [1, 100].map(|rows| norm_case(&mut world, rows, 32768, false).unwrap());
             world.check(&cases).unwrap();
         }
@@ -107,8 +99,8 @@ fn a_large_call_in_a_wide_domain_is_never_one_shot() {
 #[test]
 fn a_large_call_measures_each_row_once() {
     for size in [2, 4, 8] {
-        let shared = (cuda(128 / size as u32), LinkKind::SameDevice);
-        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (cuda(32), LinkKind::NvSwitch), shared] {
+        let shared = (large_gpu(128 / size as u32), LinkKind::SameDevice);
+        for (limits, kind) in [(cpu(), LinkKind::SharedMemory), (large_gpu(32), LinkKind::NvSwitch), shared] {
             let mut world = World::new(uniform(&vec![0; size], kind), with_rows(limits), None);
             let cases = [2048, 4096].map(|width| norm_case(&mut world, 1024, width, false).unwrap());
             for (case, rank) in cases.iter().flat_map(|case| (0..size).map(move |rank| (case, rank))) {
