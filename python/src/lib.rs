@@ -1,0 +1,10 @@
+//! `weftline._native`, the native half of the Python package. `docs/python.md` describes the package.
+
+mod error;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))
+}
