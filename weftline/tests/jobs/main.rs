@@ -5,6 +5,7 @@ mod apinfo;
 #[path = "../command/mod.rs"]
 mod command;
 mod launchers;
+mod preload;
 mod remedies;
 mod run;
 mod secrets;

@@ -37,7 +37,7 @@ enum Command {
     Links(links::Arguments),
     /// Show the algorithm that a call would use on a machine, and check its plans
     Plan(Box<plan::Arguments>),
-    /// Start the ranks of a job on this host
+    /// Start the ranks of a job on this host, or a program with libnccl preloaded
     Run(run::Arguments),
     /// Show every rank of a running job, and name the one that holds the others up
     Status(status::Arguments),

@@ -1,5 +1,6 @@
 //! This host's share of the job that a command starts, given the `WEFTLINE_*` variables that the user has set.
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -55,7 +56,7 @@ impl Place {
 pub struct Share {
     pub ranks: Range<u32>,
     /// What the ranks need besides the variables that they inherit.
-    pub variables: Vec<(&'static str, String)>,
+    pub variables: Vec<(&'static str, OsString)>,
     /// Holds the root's port. Rank 0 can still listen on it, and nobody else is given it.
     _reservation: Option<OwnedFd>,
 }
@@ -85,20 +86,20 @@ impl Share {
             check_root(root.clone())?;
         }
 
-        let (mut variables, mut reservation) = (vec![("WEFTLINE_SIZE", size.to_string())], None);
+        let (mut variables, mut reservation) = (vec![("WEFTLINE_SIZE", size.to_string().into())], None);
         if let Some(root) = root {
-            variables.push(("WEFTLINE_ROOT", root));
+            variables.push(("WEFTLINE_ROOT", root.into()));
         } else {
             let (socket, address) = bind((Ipv4Addr::LOCALHOST, 0).into())
                 .map_err(|cause| Error::system("finding a free port", cause))?;
-            variables.push(("WEFTLINE_ROOT", address.to_string()));
+            variables.push(("WEFTLINE_ROOT", address.to_string().into()));
             reservation = Some(socket);
         }
         // Other hosts would not know a token that is made here, so their jobs use the user's secret file.
         if is_whole && variable("WEFTLINE_TOKEN").is_none() {
             let mut secret = [0; 16];
             getrandom::fill(&mut secret).map_err(|cause| Error::system("making a token", cause))?;
-            variables.push(("WEFTLINE_TOKEN", format!("{:032x}", u128::from_le_bytes(secret))));
+            variables.push(("WEFTLINE_TOKEN", format!("{:032x}", u128::from_le_bytes(secret)).into()));
         }
         Ok(Self { ranks, variables, _reservation: reservation })
     }

@@ -1,25 +1,30 @@
 //! `weftline run`: starts the ranks of a job on this host, and sees that none outlives it.
 
 mod cores;
+mod preload;
 mod rank;
 mod supervisor;
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use weftline::{MAX_RANKS, Result};
+use weftline::{Error, MAX_RANKS, Result};
 
 pub use self::rank::tied_to_this_thread;
 pub use self::supervisor::launch;
 use crate::share::{Place, Share};
 
 #[derive(clap::Args)]
+#[command(mut_group("Place", |group| group.requires("ranks")), mut_group("Policy", |group| group.requires("ranks")))]
 pub struct Arguments {
     /// The number of ranks to start on this host
-    #[arg(short = 'n', long, value_parser = rank_count)]
-    ranks: u32,
+    #[arg(short = 'n', long, value_parser = rank_count, required_unless_present = "nccl")]
+    ranks: Option<u32>,
+    /// Preload Weftline's libnccl. Without -n the command runs once, and may be another launcher, such as torchrun
+    #[arg(long)]
+    nccl: bool,
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
@@ -65,8 +70,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("give a number of seconds, such as 30 or 2.5")
 }
 
-pub fn main(Arguments { ranks, place, policy, command }: &Arguments) -> Result<ExitCode> {
-    let failures = launch(&Share::new(*ranks, place)?, policy, command)?;
+pub fn main(Arguments { ranks, nccl, place, policy, command }: &Arguments) -> Result<ExitCode> {
+    let preload = nccl.then(preload::value).transpose()?.map(|value| ("LD_PRELOAD", value));
+    let Some(ranks) = ranks else {
+        let cause = Command::new(&command[0]).args(&command[1..]).envs(preload).exec();
+        return Err(Error::system(format!("starting {}", command[0].display()), cause));
+    };
+    let mut share = Share::new(*ranks, place)?;
+    share.variables.extend(preload);
+    let failures = launch(&share, policy, command)?;
     for (rank, status) in &failures {
         eprintln!("error: rank {rank} ended with {status}");
     }
