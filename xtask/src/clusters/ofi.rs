@@ -19,7 +19,9 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
             let tests = unit_tests("weftline-hal-ofi")?.arguments("--ignored endpoint::");
             Cluster::alone(library(tests)?)?.passed_tests()
         });
-        runner.scenario(&format!("ofi::{release}::tcp::suite"), |runner| {
+        // On release 2, the shorter suite across hosts below always runs.
+        let scenario = if release == "system" { Runner::scenario } else { Runner::slow_scenario };
+        scenario(runner, &format!("ofi::{release}::tcp::suite"), |runner: &Runner<'_>| {
             let suite = runner.suite("--net ofi:tcp --net-only").arguments(WITHOUT_A_NETWORK);
             Cluster::alone(library(suite)?)?.passed_tests()
         });
@@ -55,6 +57,10 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
             runner.suite_across_hosts(&layout, |job| env.clone().running(job), "ofi:tcp")
         });
     }
+    runner.scenario("ofi::2::tcp::suite_on_hosts_of_2_and_2", |runner| {
+        let env = release_2(Job::new("env"))?;
+        runner.suite_across_hosts(&[2, 2], |job| env.clone().running(job), "ofi:tcp")
+    });
     choices(runner);
 }
 
