@@ -14,6 +14,7 @@ mod levelzero;
 mod new_backend;
 mod outside;
 mod peers;
+mod python;
 #[path = "../../tests/src/harness/settings.rs"]
 mod settings;
 mod shell;
@@ -34,6 +35,8 @@ enum Task {
     Chaos(clusters::chaos::Arguments),
     /// Use Weftline from outside: as a dependency, as an installed command, and with a plug-in
     Outside(outside::Arguments),
+    /// Build the Python wheel, and test it in a new virtual environment
+    Python(python::Arguments),
     /// Write a small backend that works, as a start for your own
     NewBackend(new_backend::Arguments),
     /// Compare the public API with its committed listing
@@ -66,7 +69,7 @@ enum Kernels {
 
 fn main() -> ExitCode {
     let task = Task::parse();
-    if matches!(task, Task::Test(_) | Task::Chaos(_) | Task::Outside(_)) {
+    if matches!(task, Task::Test(_) | Task::Chaos(_) | Task::Outside(_) | Task::Python(_)) {
         settings::restart_without_users(&[]);
         // SAFETY: this program has no other thread yet.
         unsafe { std::env::set_var(settings::KEEP, "1") };
@@ -87,6 +90,7 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Test(arguments) => test::main(&arguments),
         Task::Chaos(arguments) => clusters::chaos::main(&arguments),
         Task::Outside(arguments) => outside::main(&arguments),
+        Task::Python(arguments) => python::main(&arguments),
         Task::NewBackend(arguments) => new_backend::main(&arguments),
         Task::Api(arguments) => api::main(&arguments),
         Task::Peers(arguments) => peers::main(&arguments),

@@ -52,7 +52,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
 /// An empty folder outside the checkout. Cargo names what it builds after the source's path, so a folder with a new
 /// name in each run would leave another copy of everything in [`target`].
-fn scratch(check: &str) -> Result<tempfile::TempDir> {
+pub fn scratch(check: &str) -> Result<tempfile::TempDir> {
     let checkout = BuildHasherDefault::<DefaultHasher>::new().hash_one(shell::root());
     let name = format!("weftline-{check}-{checkout:x}");
     // A run that was killed leaves its folder behind.
@@ -61,7 +61,7 @@ fn scratch(check: &str) -> Result<tempfile::TempDir> {
 }
 
 /// All crates outside share one build folder, so that their dependencies are built once.
-fn target() -> PathBuf {
+pub fn target() -> PathBuf {
     shell::root().join("target/outside")
 }
 
@@ -137,16 +137,17 @@ fn beside_cudarc(folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The README's first block of code in `language`.
+pub fn readme_example(language: &str) -> Result<String> {
+    let readme = std::fs::read_to_string(shell::root().join("README.md"))?;
+    let example = readme.split(&format!("```{language}\n")).nth(1).and_then(|rest| rest.split("```").next());
+    example.map(String::from).with_context(|| format!("the README has no example in {language}"))
+}
+
 /// Builds the README's example on `dependency`, installs the command from `source`, and runs the one with the other.
 fn newcomer(folder: &Path, dependency: &str, source: &[&str]) -> Result<()> {
-    let readme = std::fs::read_to_string(shell::root().join("README.md"))?;
-    let example = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
     let program = folder.join("program");
-    write_program(
-        &program,
-        &format!("weftline = {dependency}"),
-        example.context("the README has no example")?,
-    )?;
+    write_program(&program, &format!("weftline = {dependency}"), &readme_example("rust")?)?;
     shell::run(&mut cargo_in(&program, &["build"]))?;
     shell::run(cargo_in(folder, &["install", "--debug", "--root", "."]).args(source))?;
 
