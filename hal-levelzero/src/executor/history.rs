@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use weftline_hal_core::exec::{Keep, Work};
 use weftline_hal_core::{Error, Result};
-use weftline_hal_support::release;
 
 use crate::memory::Pinned;
 use crate::streams::{Appending, Event, Streams};
@@ -22,7 +21,7 @@ struct Launch {
 #[derive(Default)]
 pub struct History {
     launches: VecDeque<Launch>,
-    keeps: Vec<Keep>,
+    keeps: Keeps,
 }
 
 impl History {
@@ -35,7 +34,7 @@ impl History {
             list.wait_for(&last.ended)?;
         }
         self.launches.push_back(Launch { list: list.list as usize, ended, image: None, handover: None });
-        release::add_keeps(&mut self.keeps, work);
+        self.keeps.add_launch(work.iter().flat_map(|work| work.keep.iter().flatten()));
         Ok(())
     }
 
@@ -72,13 +71,60 @@ impl History {
         self.launches.back().is_some_and(|last| last.ended.is_pending())
     }
 
-    /// Whether anything is alive only for these launches.
-    pub fn would_free(&self) -> bool {
-        self.keeps.iter().any(|keep| Arc::strong_count(keep) == 1)
+    /// What only ended launches have kept alive, for the caller to drop outside its lock. Later launches may be running.
+    pub fn take_spent(&mut self) -> Vec<Keep> {
+        let launches = &self.launches;
+        self.keeps
+            .take_spent(|| launches.len() - launches.partition_point(|launch| !launch.ended.is_pending()))
+    }
+}
+
+/// The values that launches refer to.
+#[derive(Default)]
+struct Keeps {
+    launch_count: usize,
+    /// Each with the number of the last launch that refers to it, from 1.
+    values: Vec<(Keep, usize)>,
+}
+
+impl Keeps {
+    fn add_launch<'a>(&mut self, values: impl IntoIterator<Item = &'a Keep>) {
+        self.launch_count += 1;
+        for value in values {
+            match self.values.iter_mut().find(|(known, _)| Arc::ptr_eq(known, value)) {
+                Some((_, last)) => *last = self.launch_count,
+                None => self.values.push((value.clone(), self.launch_count)),
+            }
+        }
     }
 
-    /// What the launches have kept alive, for the caller to drop outside its lock once they have ended.
-    pub fn take_keeps(&mut self) -> Vec<Keep> {
-        self.keeps.drain(..).collect()
+    /// `count_pending` asks the driver how many launches have not ended, so it is called only if something could be freed.
+    fn take_spent(&mut self, count_pending: impl FnOnce() -> usize) -> Vec<Keep> {
+        if self.values.iter().all(|(value, _)| Arc::strong_count(value) > 1) {
+            return Vec::new();
+        }
+        let ended = self.launch_count - count_pending();
+        self.values.extract_if(.., |(_, last)| *last <= ended).map(|(value, _)| value).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_freed_when_its_last_launch_has_ended_though_later_ones_have_not() {
+        let (mut keeps, [once, twice]) = (Keeps::default(), [0, 1].map(|number| Arc::new(number) as Keep));
+        let watches = [&once, &twice].map(Arc::downgrade);
+        keeps.add_launch([&once, &twice]);
+        keeps.add_launch([&twice]);
+        keeps.add_launch([]);
+        assert!(keeps.take_spent(|| panic!("the driver was asked")).is_empty());
+
+        drop((once, twice));
+        for (pending, alive) in [(3, [1, 1]), (2, [0, 1]), (1, [0, 0])] {
+            drop(keeps.take_spent(|| pending));
+            assert_eq!(watches.each_ref().map(|watch| watch.strong_count()), alive, "with {pending} pending");
+        }
     }
 }

@@ -83,9 +83,7 @@ impl Session for ZeSession {
 
     fn reap(&self) {
         // A launch may be blocked in the driver with the lock held, and reaping must not wait.
-        let idle =
-            self.state.try_lock().ok().filter(|state| state.history.would_free() && !state.history.is_busy());
-        drop(idle.map(|mut state| state.history.take_keeps()));
+        drop(self.state.try_lock().ok().map(|mut state| state.history.take_spent()));
     }
 }
 
