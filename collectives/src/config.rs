@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use weftline_hal_core::net::Provider;
+use weftline_hal_core::net::{AddressFamily, NicFilter, Provider};
 use weftline_hal_core::{Bytes, Device, Error, Rank, Result};
 
 use crate::bootstrap::{Rendezvous, UniqueId};
 use crate::geometry::MOST_SCRATCH;
-use crate::planner::Algorithms;
+use crate::planner::{Algorithms, Exclusions};
 use crate::topology_facts::Model;
 
 /// A rank's place in a job, and how it finds the others.
@@ -34,6 +34,8 @@ pub struct Membership {
     /// The network interface that carries this rank's traffic. By default the rank offers all its host's addresses.
     /// TCP stripes its traffic over a list of names with commas.
     pub interface: Option<String>,
+    /// The only family of addresses that this rank offers. By default it offers both.
+    pub family: Option<AddressFamily>,
     /// The TCP ports on which this rank may listen, other than a root address's. By default any will do.
     pub ports: Option<RangeInclusive<u16>>,
     pub(crate) rendezvous: Rendezvous,
@@ -79,6 +81,7 @@ impl Membership {
             silence,
             needs_majority: true,
             interface: None,
+            family: None,
             ports: None,
             rendezvous,
         }
@@ -93,8 +96,12 @@ pub struct Config {
     pub device: Arc<dyn Device>,
     /// The network providers to try, best first, if some ranks have no link between them.
     pub providers: Vec<Arc<dyn Provider>>,
+    /// The cards that those providers may use. By default they may use any.
+    pub nics: NicFilter,
     /// The algorithms that replace the model's choice.
     pub algorithms: Algorithms,
+    /// The algorithms that are not to be chosen. One that any rank excludes is excluded for all.
+    pub excluded: Exclusions,
     /// Whether results must depend only on the inputs and the number of ranks.
     pub reproducible: bool,
     /// What must not be used. A feature that any rank turns off is off for all.
@@ -127,7 +134,9 @@ impl Config {
         Self {
             device,
             providers: Vec::new(),
+            nics: NicFilter::default(),
             algorithms: Algorithms::default(),
+            excluded: Exclusions::default(),
             reproducible: false,
             disabled: Features::NONE,
             scratch: None,

@@ -109,7 +109,7 @@ impl OfiProvider {
         };
         for &extras in choices {
             let catalogue = Catalogue::query(Some(provider), extras)?;
-            if let Some(entry) = nic::choose(&catalogue, &RdmaPort::all(), options) {
+            if let Some(entry) = nic::choose(&catalogue, &RdmaPort::all(), options)? {
                 tracing::debug!(
                     rank = options.rank.0,
                     provider = entry.stack(),
@@ -170,7 +170,7 @@ impl Provider for OfiProvider {
 
     fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
         let catalogue = Catalogue::query(Some(&self.chosen(options)?), Extras::None)?;
-        Ok(nic::list(&catalogue, &RdmaPort::all(), options))
+        nic::list(&catalogue, &RdmaPort::all(), options)
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

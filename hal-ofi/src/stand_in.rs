@@ -7,7 +7,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ptr::null_mut;
 
-use weftline_hal_core::net::{DeviceMemory, EndpointOptions, Provider};
+use weftline_hal_core::net::{DeviceMemory, EndpointOptions, NicFilter, Provider};
 use weftline_hal_core::{Address, Bytes, Rank, Result};
 use weftline_hal_support::nics::{Fabric, RdmaPort};
 
@@ -299,12 +299,19 @@ fn nics_without_an_ip_address_count_on_infiniband_and_are_named_on_roce() {
             let (device, pci_address) = (format!("mlx5_{index}"), format!("ffff:0{index}:00.0"));
             RdmaPort { device, number: 1, pci_address, fabric, speed: 400 }
         });
-        let (nics, mut options) = (nic::list(&catalogue, &ports, &options()), options());
+        let (nics, mut options) = (nic::list(&catalogue, &ports, &options()).unwrap(), options());
         assert_eq!(nics.len(), count);
         for nic in nics {
             options.nic = Some(nic.name);
-            assert_eq!(nic::choose(&catalogue, &ports, &options).unwrap().address_format(), format);
+            assert_eq!(nic::choose(&catalogue, &ports, &options).unwrap().unwrap().address_format(), format);
         }
-        assert_eq!(nic::Cards::of(&catalogue, &ports).left_out, left_out);
+        assert_eq!(nic::Cards::of(&catalogue, &ports, &NicFilter::default()).unwrap().left_out, left_out);
+
+        (options.nic, options.nic_filter) = (None, NicFilter::new("^=mlx5_1,mlx5_2:1"));
+        assert_eq!(nic::list(&catalogue, &ports, &options).unwrap().len(), 1);
+        assert_eq!(nic::choose(&catalogue, &ports, &options).unwrap().unwrap().name(), "mlx5_0");
+        options.nic_filter = NicFilter::new("mlx5_0:2");
+        let refusal = nic::choose(&catalogue, &ports, &options).err().unwrap().to_string();
+        assert!(refusal.contains("none of the NICs mlx5_0, mlx5_1, mlx5_2"), "{refusal}");
     }
 }

@@ -17,7 +17,7 @@ use std::ffi::c_int;
 use once_cell::sync::OnceCell;
 use weftline_hal_core::net::{DeviceMemory, Endpoint, EndpointOptions, Nic, Provider};
 use weftline_hal_core::{Absent, Bytes, Capability, Error, Result};
-use weftline_hal_support::nics::{Card, RdmaPort};
+use weftline_hal_support::nics::RdmaPort;
 
 use self::context::Context;
 use self::endpoint::{DeviceAccess, UcxEndpoint};
@@ -39,7 +39,7 @@ pub struct UcxProvider {
 #[derive(Debug)]
 struct Survey {
     resources: Resources,
-    cards: Vec<Card>,
+    ports: Vec<RdmaPort>,
     memory_types: u64,
     /// Whether a receive that the NIC reads into uses the registration that it names, as it does from release 1.14 on.
     reuses_registrations: bool,
@@ -68,10 +68,10 @@ impl UcxProvider {
             let context = Context::open(&[], 1)?;
             let (resources, version) = (context.resources()?, context.api.version());
             tracing::debug!("UCX {}.{} has {resources}", version.0, version.1);
-            let cards = nic::cards(&resources, &RdmaPort::all());
+            let ports = nic::usable(&resources, &RdmaPort::all());
             Ok(Survey {
                 resources,
-                cards,
+                ports,
                 memory_types: context.memory_types()?,
                 reuses_registrations: version >= (1, 14),
             })
@@ -80,9 +80,9 @@ impl UcxProvider {
 
     /// Checks that UCX would move device memory without copies on `nic`, or on any card if none is named.
     fn check_reads(&self, nic: Option<&str>) -> Result<()> {
-        let Survey { resources, cards, reuses_registrations, .. } = self.survey()?;
-        let mut cards = cards.iter().filter(|card| nic.is_none_or(|name| card.name == name));
-        if !cards.any(|card| resources.can_read_remotely(&card.name)) {
+        let Survey { resources, ports, reuses_registrations, .. } = self.survey()?;
+        let mut cards = ports.iter().map(nic::name).filter(|card| nic.is_none_or(|name| card == name));
+        if !cards.any(|card| resources.can_read_remotely(&card)) {
             return Err(Error::unsupported(format!(
                 "UCX has no RDMA NIC with remote reads here; it has {resources}"
             )));
@@ -99,9 +99,9 @@ impl UcxProvider {
 impl Survey {
     /// What an endpoint on `nic` needs in place of UCX's defaults.
     fn settings(&self, nic: &str, has_device_memory: bool) -> Vec<(&'static str, String)> {
-        let Self { resources, cards, .. } = self;
+        let Self { resources, ports, .. } = self;
         let (is_rdma, is_unset) =
-            (cards.iter().any(|card| card.name == nic), |name| std::env::var_os(name).is_none());
+            (ports.iter().any(|port| nic::name(port) == nic), |name| std::env::var_os(name).is_none());
         let mut settings = vec![("NET_DEVICES", nic.into())];
         if is_rdma {
             // Ranks that can share memory use no provider. Between them, the trial should still try the NIC.
@@ -137,8 +137,8 @@ impl Provider for UcxProvider {
     }
 
     fn offers(&self) -> Result<Vec<String>> {
-        let Survey { resources, cards, .. } = self.survey()?;
-        if self.needs_rdma && cards.is_empty() {
+        let Survey { resources, ports, .. } = self.survey()?;
+        if self.needs_rdma && ports.is_empty() {
             let hint = sys::limits().unwrap_or_else(|| {
                 "`ibv_devinfo` must list an active port; install ibverbs-providers (libibverbs and ucx-ib on RHEL), \
                  and give a container /dev/infiniband"
@@ -161,8 +161,8 @@ impl Provider for UcxProvider {
     }
 
     fn nics(&self, options: &EndpointOptions) -> Result<Vec<Nic>> {
-        let Survey { resources, cards, .. } = self.survey()?;
-        nic::list(resources, cards, options)
+        let Survey { resources, ports, .. } = self.survey()?;
+        nic::list(resources, ports, options)
     }
 
     fn open(&self, options: &EndpointOptions) -> Result<Box<dyn Endpoint>> {

@@ -1,31 +1,48 @@
 //! Chooses a rank's NICs among those that UCX may use: RDMA ports if there are any, and else interfaces.
 
-use weftline_hal_core::net::{EndpointOptions, Nic};
+use weftline_hal_core::net::{EndpointOptions, Nic, NicFilter};
 use weftline_hal_core::{Error, Result};
 use weftline_hal_support::nics::{self, Card, Fabric, RdmaPort};
 
 use crate::resources::Resources;
 use crate::sys;
 
-/// The `ports` that UCX may use, under its names for them. InfiniBand cannot talk to RoCE, and a host that has both
-/// usually keeps Ethernet for storage, so InfiniBand comes first.
-pub fn cards(resources: &Resources, ports: &[RdmaPort]) -> Vec<Card> {
-    let on = |fabric: Fabric| {
-        let cards = ports.iter().filter(|port| port.fabric == fabric).map(|port| Card {
-            name: format!("{}:{}", port.device, port.number),
-            pci_address: port.pci_address.clone(),
-            speed: port.speed,
-        });
-        Vec::from_iter(cards.filter(|card| resources.domain(&card.name).is_some()))
-    };
-    let mut fabrics = [Fabric::InfiniBand, Fabric::Roce, Fabric::Other].into_iter().map(on);
-    fabrics.find(|cards| !cards.is_empty()).unwrap_or_default()
+/// UCX's name for a port.
+pub fn name(port: &RdmaPort) -> String {
+    format!("{}:{}", port.device, port.number)
 }
 
-/// The NICs that a rank should use. There are none if UCX is limited to shared memory.
-pub fn list(resources: &Resources, cards: &[Card], options: &EndpointOptions) -> Result<Vec<Nic>> {
-    if !cards.is_empty() || resources.interfaces().next().is_none() {
-        return Ok(nics::nearest(options.pci_address.as_deref(), cards));
+/// The `ports` that UCX may use.
+pub fn usable(resources: &Resources, ports: &[RdmaPort]) -> Vec<RdmaPort> {
+    ports.iter().filter(|port| resources.domain(&name(port)).is_some()).cloned().collect()
+}
+
+/// The `ports` of one fabric that `filter` admits. InfiniBand cannot talk to RoCE, and a host that has both usually
+/// keeps Ethernet for storage, so InfiniBand comes first.
+fn cards(ports: &[RdmaPort], filter: &NicFilter) -> Result<Vec<Card>> {
+    let on = |fabric: Fabric| {
+        let admitted = ports
+            .iter()
+            .filter(|port| port.fabric == fabric && filter.admits_port(&port.device, port.number));
+        Vec::from_iter(admitted.map(|port| Card {
+            name: name(port),
+            pci_address: port.pci_address.clone(),
+            speed: port.speed,
+        }))
+    };
+    let mut fabrics = [Fabric::InfiniBand, Fabric::Roce, Fabric::Other].into_iter().map(on);
+    fabrics
+        .find(|cards| !cards.is_empty())
+        .ok_or_else(|| filter.refusal(&Vec::from_iter(ports.iter().map(name))))
+}
+
+/// The NICs that a rank should use, given the [usable] `ports`. There are none if UCX is limited to shared memory.
+pub fn list(resources: &Resources, ports: &[RdmaPort], options: &EndpointOptions) -> Result<Vec<Nic>> {
+    if !ports.is_empty() {
+        return Ok(nics::nearest(options.pci_address.as_deref(), &cards(ports, &options.nic_filter)?));
+    }
+    if resources.interfaces().next().is_none() {
+        return Ok(Vec::new());
     }
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::system("listing interfaces", cause))?;
     let all = Vec::from_iter(all.iter().map(|interface| Nic::interface(&interface.name, interface.ip())));

@@ -211,16 +211,21 @@ fn infiniband_comes_before_roce_and_both_before_tcp() {
         speed: 400,
     };
     let ports = Vec::from_iter([Roce, InfiniBand, InfiniBand, InfiniBand].into_iter().enumerate().map(port));
-    let names = |ports| {
-        let nics = nic::list(&resources, &nic::cards(&resources, ports), &options(0)).unwrap();
-        Vec::from_iter(nics.into_iter().map(|nic| nic.name))
+    let names = |ports, filter| {
+        let mut options = options(0);
+        options.nic_filter = weftline_hal_core::net::NicFilter::new(filter);
+        let nics = nic::list(&resources, &nic::usable(&resources, ports), &options);
+        nics.map(|nics| Vec::from_iter(nics.into_iter().map(|nic| nic.name)))
     };
-    assert_eq!(names(&ports), ["mlx5_1:1", "mlx5_2:1"]);
-    assert_eq!(names(&ports[..1]), ["mlx5_0:1"]);
-    assert!(nic::cards(&resources, &ports[3..]).is_empty());
+    assert_eq!(names(&ports, "").unwrap(), ["mlx5_1:1", "mlx5_2:1"]);
+    assert_eq!(names(&ports[..1], "").unwrap(), ["mlx5_0:1"]);
+    assert_eq!(names(&ports, "^mlx5_1").unwrap(), ["mlx5_2:1"]);
+    assert_eq!(names(&ports, "=mlx5_0:1").unwrap(), ["mlx5_0:1"]);
+    assert!(names(&ports, "mlx4").unwrap_err().to_string().contains("none of the NICs mlx5_0:1, mlx5_1:1"));
+    assert!(nic::usable(&resources, &ports[3..]).is_empty());
 
     let survey = Survey {
-        cards: nic::cards(&resources, &ports),
+        ports: nic::usable(&resources, &ports),
         resources,
         memory_types: 3,
         reuses_registrations: true,

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use weftline_collectives::{
-    Algorithms, Communicator, Config, Features, MAX_RANKS, Membership, Model, UniqueId,
+    Algorithms, Communicator, Config, Exclusions, Features, MAX_RANKS, Membership, Model, UniqueId,
 };
+use weftline_hal_core::net::{AddressFamily, NicFilter};
 use weftline_hal_core::{Algorithm, Bytes, Error, Rank, Result};
 use weftline_hal_support::sockets::parse_ports;
 
@@ -23,8 +24,11 @@ pub struct Builder {
     backend: Option<String>,
     device: Option<usize>,
     net: Option<String>,
+    nics: Option<String>,
     algorithms: Option<Algorithms>,
+    excluded: Option<Exclusions>,
     interface: Option<String>,
+    family: Option<AddressFamily>,
     ports: Option<RangeInclusive<u16>>,
     root: Option<String>,
     token: Option<String>,
@@ -76,6 +80,12 @@ impl Builder {
         Self { net: Some(name.into()), ..self }
     }
 
+    /// The cards that UCX and libfabric may use (`WEFTLINE_NICS`), as a [filter](NicFilter) such as `"mlx5_0:1,mlx5_1"`
+    /// or `"^=mlx5_2"`. If it leaves none, `"auto"` goes on to TCP, and a provider that is named fails.
+    pub fn nics(self, filter: impl Into<String>) -> Self {
+        Self { nics: Some(filter.into()), ..self }
+    }
+
     /// The algorithm for every collective, or `None` for the model's choice (`WEFTLINE_ALGO`).
     pub fn algorithm(self, algorithm: impl Into<Option<Algorithm>>) -> Self {
         self.algorithms(algorithm.into().into())
@@ -86,10 +96,21 @@ impl Builder {
         Self { algorithms: Some(algorithms), ..self }
     }
 
+    /// The algorithms that are not to be chosen, such as `Algorithm::Nvls` or `"nvls,all_reduce:tree".parse::<Exclusions>()?`
+    /// (`WEFTLINE_EXCLUDE`). One that any rank excludes is excluded for all.
+    pub fn exclude(self, algorithms: impl Into<Exclusions>) -> Self {
+        Self { excluded: Some(algorithms.into()), ..self }
+    }
+
     /// The network interface that carries this rank's traffic (`WEFTLINE_IFACE`). TCP stripes its traffic over a list
     /// such as `"eth0,eth1"`. By default the rank offers all its host's addresses, and peers keep one that works.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
+    }
+
+    /// The only family of addresses that this rank offers to its peers (`WEFTLINE_FAMILY`). By default it offers both.
+    pub fn family(self, family: AddressFamily) -> Self {
+        Self { family: Some(family), ..self }
     }
 
     /// The TCP ports to listen on, for a host behind a firewall (`WEFTLINE_PORTS`, such as `40000-40099`).
@@ -260,9 +281,8 @@ impl Builder {
         if launch.root.is_none() && !is_root_set && launch.can_meet_through_mpi() {
             let timeout = setting(self.timeout, "TIMEOUT", seconds)?.unwrap_or(Membership::DEFAULT_TIMEOUT);
             let make = || match setting(self.interface.clone(), "IFACE", text)? {
-                Some(name) => UniqueId::on_interface(&name),
                 None if launch.is_local => UniqueId::loopback(),
-                None => UniqueId::new(),
+                name => UniqueId::within(name.as_deref(), self.family),
             };
             return Ok(Membership::with_id(
                 crate::mpi::share_id(launch, timeout, make)?,
@@ -295,6 +315,7 @@ impl Builder {
         let mut configure = || {
             membership.patient = self.patient;
             membership.interface = setting(self.interface.clone(), "IFACE", text)?;
+            membership.family = setting(self.family, "FAMILY", str::parse)?;
             membership.timeout = setting(self.timeout, "TIMEOUT", seconds)?.unwrap_or(membership.timeout);
             membership.ports = setting(self.ports.clone(), "PORTS", parse_ports)?;
             membership.silence = setting(self.silence, "SILENCE", seconds)?.unwrap_or(membership.silence);
@@ -323,9 +344,11 @@ impl Builder {
         });
         let mut config = Config::new(backend.open(index)?);
 
-        let given = self.net.as_deref().map(networks::providers).transpose()?;
-        config.providers =
-            setting(given, "NET", networks::providers)?.map_or_else(|| networks::providers("auto"), Ok)?;
+        config.nics = NicFilter::new(&setting(self.nics.clone(), "NICS", text)?.unwrap_or_default());
+        let providers = |names: &str| networks::providers(names, &config.nics);
+        let given = self.net.as_deref().map(providers).transpose()?;
+        config.providers = setting(given, "NET", providers)?.map_or_else(|| providers("auto"), Ok)?;
+        config.excluded = setting(self.excluded, "EXCLUDE", str::parse)?.unwrap_or_default();
         config.algorithms = setting(self.algorithms, "ALGO", str::parse)?.unwrap_or_default();
         config.disabled = setting(self.disabled, "DISABLE", str::parse)?.unwrap_or(config.disabled);
         config.reproducible =

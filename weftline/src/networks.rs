@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftline_hal_core::net::{Endpoint, EndpointOptions, Nic, Provider};
+use weftline_hal_core::net::{Endpoint, EndpointOptions, Nic, NicFilter, Provider};
 use weftline_hal_core::{Error, Result};
 use weftline_hal_host::TcpProvider;
 #[cfg(feature = "ofi")]
@@ -29,7 +29,8 @@ const NAMES: &[&str] = &[
 /// Every network provider, usable here or not. Like [`backends`](crate::backends), it loads only plug-ins.
 pub fn networks() -> Vec<Arc<dyn Provider>> {
     let _ = registry::load_from_environment();
-    with_registered(["ucx", "ofi", "mpi", "tcp"].into_iter().flat_map(providers).flatten().collect())
+    let named = |name| providers(name, &NicFilter::default());
+    with_registered(["ucx", "ofi", "mpi", "tcp"].into_iter().flat_map(named).flatten().collect())
 }
 
 fn with_registered(built_in: Vec<Arc<dyn Provider>>) -> Vec<Arc<dyn Provider>> {
@@ -57,8 +58,8 @@ impl Provider for Transport {
     }
 }
 
-/// The providers to try for a list of names, in order. This loads nothing.
-pub(crate) fn providers(names: &str) -> Result<Vec<Arc<dyn Provider>>> {
+/// The providers to try for a list of names, in order, by a rank that may use these `nics`. This loads nothing.
+pub(crate) fn providers(names: &str, nics: &NicFilter) -> Result<Vec<Arc<dyn Provider>>> {
     let mut providers: Vec<Arc<dyn Provider>> = Vec::new();
     let registered = with_registered(Vec::new());
     for name in names.split(',') {
@@ -66,7 +67,7 @@ pub(crate) fn providers(names: &str) -> Result<Vec<Arc<dyn Provider>>> {
         let words: Vec<&str> = name.split(':').map(str::trim).collect();
         let own = registered.iter().find(|provider| provider.name() == words[0]).cloned();
         match words[..] {
-            ["auto"] => providers.extend(with_registered(automatic(FastNics::of_this_host())?)),
+            ["auto"] => providers.extend(with_registered(automatic(FastNics::of_this_host(nics))?)),
             [_] if own.is_some() => providers.extend(own),
             [_, _] if own.is_some() => {
                 providers.extend(own.map(|own| Arc::new(Transport(words.join(":"), own)) as _))
@@ -106,9 +107,11 @@ struct FastNics {
 }
 
 impl FastNics {
-    fn of_this_host() -> Self {
-        let fabrics = Vec::from_iter(RdmaPort::all().into_iter().map(|port| port.fabric));
-        let has_slingshot = std::fs::read_dir("/sys/class/cxi").is_ok_and(|mut nics| nics.next().is_some());
+    fn of_this_host(filter: &NicFilter) -> Self {
+        let ports = RdmaPort::all().into_iter().filter(|port| filter.admits_port(&port.device, port.number));
+        let fabrics = Vec::from_iter(ports.map(|port| port.fabric));
+        let mut slingshot = std::fs::read_dir("/sys/class/cxi").into_iter().flatten().flatten();
+        let has_slingshot = slingshot.any(|nic| filter.admits_port(&nic.file_name().to_string_lossy(), 1));
         Self {
             has_infiniband: fabrics.iter().any(|&fabric| fabric != Fabric::Other),
             has_other: has_slingshot || fabrics.contains(&Fabric::Other),
@@ -152,7 +155,7 @@ mod tests {
     use super::*;
 
     fn names(list: &str) -> Result<Vec<String>> {
-        Ok(providers(list)?.iter().map(|provider| provider.name().into()).collect())
+        Ok(providers(list, &NicFilter::default())?.iter().map(|provider| provider.name().into()).collect())
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, Result};
 use weftline_hal_support::auth::{self, WIRE_VERSION};
 use weftline_hal_support::sockets::{self, Ports, Scope, Socket};
@@ -43,17 +44,27 @@ impl UniqueId {
     /// Starts a bootstrap root in this process, which need not be a rank.
     ///
     /// The root listens on the interface that `WEFTLINE_IFACE` names, or else on all of this host's addresses,
-    /// and on a port within `WEFTLINE_PORTS`. A background thread serves it until all ranks have joined or one has
-    /// failed to.
+    /// and on a port within `WEFTLINE_PORTS`. The id has only addresses of `WEFTLINE_FAMILY`, if that is set. A
+    /// background thread serves the root until all ranks have joined or one has failed to.
     pub fn new() -> Result<Self> {
-        Self::open(&scope(None)?, &ports()?, None, false)
+        Self::within(None, None)
+    }
+
+    /// Like [`Self::new`], with an `interface` and a `family` that take the place of the variables if they are given.
+    pub fn within(interface: Option<&str>, family: Option<AddressFamily>) -> Result<Self> {
+        Self::open(&scope(interface, family)?, &ports()?, None, false)
     }
 
     /// Starts a bootstrap root for an id that outsiders may read or replace on its way, as in PyTorch's store. A
     /// rank then needs the id, and also this process's `WEFTLINE_TOKEN` or else its user's secret file. Such a rank
     /// should accept no id that [is not of this sort](Self::is_for_user).
     pub fn for_user(interface: Option<&str>) -> Result<Self> {
-        Self::open(&scope(interface)?, &ports()?, None, true)
+        Self::for_user_within(interface, None)
+    }
+
+    /// Like [`Self::for_user`], with only addresses of `family` if one is given.
+    pub fn for_user_within(interface: Option<&str>, family: Option<AddressFamily>) -> Result<Self> {
+        Self::open(&scope(interface, family)?, &ports()?, None, true)
     }
 
     /// Whether the id comes from [`Self::for_user`].
@@ -63,7 +74,7 @@ impl UniqueId {
 
     /// Starts a bootstrap root on one of this host's network interfaces.
     pub fn on_interface(name: &str) -> Result<Self> {
-        Self::open(&scope(Some(name))?, &ports()?, None, false)
+        Self::within(Some(name), None)
     }
 
     /// Starts a bootstrap root on one of this host's addresses.
@@ -87,7 +98,7 @@ impl UniqueId {
         let listeners = scope.listen(ports)?;
         let bound: std::io::Result<Vec<_>> = listeners.iter().map(Socket::local_address).collect();
         let bound = bound.map_err(|cause| Error::system("listening for ranks", cause))?;
-        let id = Self::encode(sockets::candidates(&bound, preferred), auth::random()?, is_for_user);
+        let id = Self::encode(scope.candidates(&bound, preferred), auth::random()?, is_for_user);
         let (key, user) = id.key()?;
         let handover = Handover::unless_saved(user.as_ref(), "", id.addresses()[0].port(), key)?;
         let rendezvous = root::open(listeners, key, handover, false)?;
@@ -192,20 +203,20 @@ fn variable(name: &str) -> String {
     std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().into()
 }
 
-/// The first of the `interfaces` or else of `WEFTLINE_IFACE`, all of which must exist. With neither it is everywhere.
-fn scope(interfaces: Option<&str>) -> Result<Scope> {
-    match interfaces
-        .map(String::from)
-        .or_else(|| Some(variable("WEFTLINE_IFACE")).filter(|list| !list.is_empty()))
-    {
-        Some(list) => Ok(Scope::Interface(sockets::interface_nics(&list)?.swap_remove(0).name)),
-        None => Ok(Scope::Everywhere),
-    }
+/// Where a root listens. The variables stand in for what is not given.
+fn scope(interfaces: Option<&str>, family: Option<AddressFamily>) -> Result<Scope> {
+    let named = parsed("WEFTLINE_IFACE", |list| Ok(list.to_owned()))?;
+    let family = if family.is_some() { family } else { parsed("WEFTLINE_FAMILY", str::parse)? };
+    Scope::new(interfaces.or(named.as_deref()), family)
 }
 
 fn ports() -> Result<Ports> {
-    let text = Some(variable("WEFTLINE_PORTS")).filter(|text| !text.is_empty());
-    text.map(|text| sockets::parse_ports(&text).map_err(|error| error.during("WEFTLINE_PORTS"))).transpose()
+    parsed("WEFTLINE_PORTS", sockets::parse_ports)
+}
+
+fn parsed<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    let text = Some(variable(name)).filter(|text| !text.is_empty());
+    text.map(|text| parse(&text).map_err(|error| error.during(name))).transpose()
 }
 
 /// As its bytes, secret included.

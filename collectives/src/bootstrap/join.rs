@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
+use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
 use weftline_hal_support::auth;
 use weftline_hal_support::clock::Moment;
-use weftline_hal_support::sockets::{self, is_exhaustion};
+use weftline_hal_support::sockets::{self, Scope, is_exhaustion};
 
 use super::connection::Connection;
 use super::message::{Arrival, Message, Summons, Verdict};
@@ -45,6 +46,8 @@ pub(super) struct Joiner<'a> {
     pub options: &'a JoinOptions,
     pub venue: &'a mut Venue,
     pub me: Peer,
+    /// Where this rank listens.
+    pub scope: Scope,
     /// The addresses to which this rank's listeners are bound, or why it cannot take part.
     pub bound: Result<Vec<SocketAddr>>,
     /// The verdicts that come by way of the node.
@@ -134,13 +137,15 @@ impl Joiner<'_> {
             self.deadline = Moment::after(FOR_EVER);
         }
         let bound = self.bound.as_deref().unwrap_or_default();
-        let is_everywhere = bound.iter().any(|address| address.ip().is_unspecified());
         let routed = connection.socket.local_address().ok().map(|address| address.ip());
+        // The way to a root of another family says nothing of which of this rank's addresses is best.
+        let is_everywhere = bound.iter().any(|address| address.ip().is_unspecified())
+            && routed.is_none_or(|ip| AddressFamily::admits(self.scope.family(), ip));
         let arrival = Arrival {
             rank,
             size,
             peer: Peer {
-                addresses: sockets::candidates(bound, routed.filter(|_| is_everywhere)),
+                addresses: self.scope.candidates(bound, routed.filter(|_| is_everywhere)),
                 ..self.me.clone()
             },
             is_everywhere,

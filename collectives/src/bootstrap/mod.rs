@@ -35,10 +35,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, ErrorKind, Rank, Result};
 use weftline_hal_support::auth;
 use weftline_hal_support::clock::Moment;
-use weftline_hal_support::sockets::{self, Ports, Scope};
+use weftline_hal_support::sockets::{Ports, Scope};
 
 use self::dialler::Dialler;
 pub use self::id::UniqueId;
@@ -99,6 +100,7 @@ pub(crate) struct JoinOptions {
     /// How long a host may be silent before its ranks are lost.
     pub silence: Duration,
     pub interface: Option<String>,
+    pub family: Option<AddressFamily>,
     pub ports: Ports,
     pub reporter: Reporter,
 }
@@ -196,8 +198,10 @@ impl Bootstrap {
             if is_in_range && bound.is_ok() { descent.patience } else { descent.patience.min(GRACE) };
         let (began, trouble, watch) = (Moment::now(), bound.as_ref().err().cloned(), descent.watch);
         let deadline = began + patience;
+        let scope = enrolled.as_ref().map_or(Scope::Everywhere, |(bootstrap, _)| bootstrap.scope.clone());
         let admission = Joiner {
             options,
+            scope,
             venue: &mut venue,
             me,
             bound,
@@ -252,11 +256,8 @@ impl Bootstrap {
         verdicts: Sender<Verdict>,
     ) -> Result<(Self, Vec<SocketAddr>)> {
         let (scope, ports) = match (&options.interface, loopback) {
-            (Some(list), _) => {
-                (Scope::Interface(sockets::interface_nics(list)?.swap_remove(0).name), options.ports.clone())
-            }
             (None, Some(ip)) => (Scope::Address(ip), None),
-            (None, None) => (Scope::Everywhere, options.ports.clone()),
+            (list, _) => (Scope::new(list.as_deref(), options.family)?, options.ports.clone()),
         };
         let (node, token) = (Node::of(me, options.reporter)?, u64::from_le_bytes(auth::random()?));
         let bound = node.listen(&scope, &ports)?;
@@ -318,7 +319,12 @@ impl Bootstrap {
 
     /// Whether other hosts may need any of this one's addresses.
     pub fn offers_all_addresses(&self) -> bool {
-        self.scope == Scope::Everywhere && self.peers().iter().any(|peer| peer.host != 0)
+        self.scope.is_everywhere() && self.peers().iter().any(|peer| peer.host != 0)
+    }
+
+    /// The only family of addresses that this rank uses.
+    pub fn family(&self) -> Option<AddressFamily> {
+        self.scope.family()
     }
 
     /// The ports on which this rank may listen.

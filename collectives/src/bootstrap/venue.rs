@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind as IoKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, Result};
 use weftline_hal_support::auth;
 use weftline_hal_support::clock::Moment;
@@ -33,6 +34,7 @@ pub(super) struct Venue {
     pub user: Option<UserSecret>,
     /// The first interface that the user has named.
     interface: Option<String>,
+    family: Option<AddressFamily>,
     silence: Duration,
     /// The root's thread, if this process has started it at a root address.
     pub root: Option<RootThread>,
@@ -62,6 +64,7 @@ impl Venue {
             secret,
             user,
             interface,
+            family: options.family,
             silence: options.silence,
             root: None,
         })
@@ -93,6 +96,11 @@ impl Venue {
                 if to.ip().is_unspecified() { (loopback_like(to.ip()), to.port()).into() } else { to }
             };
             self.addresses.extend(found?.map(dialable));
+            // A root that has no address of the user's family is still worth reaching.
+            let is_admitted = |to: &SocketAddr| AddressFamily::admits(self.family, to.ip());
+            if self.addresses.iter().any(is_admitted) {
+                self.addresses.retain(is_admitted);
+            }
         }
         Ok(())
     }

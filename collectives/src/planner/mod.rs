@@ -3,6 +3,7 @@
 //! Every choice here follows from facts that the ranks have agreed on, so all ranks choose alike.
 
 mod cache;
+mod excluded;
 mod forced;
 mod schedules;
 mod select;
@@ -17,6 +18,7 @@ use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Algorithm, Bytes, Collective, Count, DataType, Operator, Rank, Result};
 
 use self::cache::Cache;
+pub use self::excluded::Exclusions;
 pub use self::forced::Algorithms;
 use self::schedules::ScheduleWriter;
 pub(crate) use self::select::parts;
@@ -35,6 +37,7 @@ const ROUTED_PIECES: usize = 8;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     pub forced: Algorithms,
+    pub excluded: Exclusions,
     /// What was measured in a job of this shape.
     pub timings: Timings,
     pub reproducible: bool,
@@ -110,6 +113,7 @@ pub(crate) struct Selector {
     pub geometry: Geometry,
     pub limits: Limits,
     pub forced: Algorithms,
+    excluded: Exclusions,
     timings: Timings,
     pub reproducible: bool,
     multicast_reductions: Vec<(DataType, Operator)>,
@@ -117,10 +121,10 @@ pub(crate) struct Selector {
 
 impl Selector {
     pub fn new(topology: Arc<Topology>, geometry: Geometry, limits: Limits, policy: Policy) -> Self {
-        let Policy { forced, timings, reproducible, model, multicast_reductions } = policy;
+        let Policy { forced, excluded, timings, reproducible, model, multicast_reductions } = policy;
         let model = model.under(topology.conditions());
         let facts = TopologyFacts::new(topology, model, geometry.channels);
-        Self { facts, geometry, limits, forced, timings, reproducible, multicast_reductions }
+        Self { facts, geometry, limits, forced, excluded, timings, reproducible, multicast_reductions }
     }
 }
 

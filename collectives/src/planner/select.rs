@@ -35,7 +35,7 @@ fn faster(a: &Choice, b: &Choice) -> std::cmp::Ordering {
 }
 
 impl Selector {
-    /// Chooses how a collective runs: by the forced algorithm, or else by the fastest.
+    /// Chooses how a collective runs: by the forced algorithm, or else by the fastest that is not excluded.
     pub(crate) fn choose(&self, shape: &CallShape) -> Result<Choice> {
         let collective = shape.collective;
         if let Some(forced) = self.forced.of(collective).filter(|_| self.facts.size > 1) {
@@ -46,12 +46,18 @@ impl Selector {
         }
         // Rows may be too long for the many inboxes of two-shot, and one-shot is no good for a large call.
         let is_open = shape.row.is_some() && self.best_of(Algorithm::TwoShot, shape).is_err();
-        let fastest = |preferred: bool| {
-            let algorithms =
-                Algorithm::ALL.iter().filter(|&&algorithm| (is_open || self.prefers(algorithm)) == preferred);
+        let is_excluded = |algorithm| self.excluded.contains(collective, algorithm);
+        // Neither one-shot nor two-shot is good at every size, so the others compete if one of them is excluded.
+        let has_gap = is_excluded(Algorithm::OneShot) || is_excluded(Algorithm::TwoShot);
+        let tier = |algorithm| {
+            let competes = is_open || self.prefers(algorithm) || has_gap && !is_excluded(algorithm);
+            2 * u8::from(is_excluded(algorithm)) + u8::from(!competes)
+        };
+        let fastest = |wanted: u8| {
+            let algorithms = Algorithm::ALL.iter().filter(|&&algorithm| tier(algorithm) == wanted);
             algorithms.filter_map(|&algorithm| self.best_of(algorithm, shape).ok()).min_by(faster)
         };
-        self.measured_best(shape).or_else(|| fastest(true)).or_else(|| fastest(false)).ok_or_else(|| {
+        self.measured_best(shape).or_else(|| (0..4).find_map(fastest)).ok_or_else(|| {
             let why = self.best_of(Algorithm::OneShot, shape).err().unwrap_or_default();
             let size = self.facts.size;
             Error::unsupported(format!("no algorithm can serve this {collective} of {size} ranks: {why}"))
@@ -238,9 +244,12 @@ impl Selector {
     }
 
     fn check_multicast(&self, shape: &CallShape) -> Result<(), Refusal> {
+        let is_forced = self.forced.of(shape.collective) == Some(Algorithm::Nvls);
         if !self.facts.multicast || !self.limits.steps.contains(StepKinds::MULTICAST) {
             Err("the ranks have no multicast")
-        } else if self.facts.emulated_multicast && self.forced.of(shape.collective) != Some(Algorithm::Nvls) {
+        } else if self.excluded.contains(shape.collective, Algorithm::Nvls) && !is_forced {
+            Err("nvls is excluded")
+        } else if self.facts.emulated_multicast && !is_forced {
             Err("multicast in software runs only when it is forced")
         } else if shape.collective.reduces()
             && !self.multicast_reductions.contains(&(shape.data_type, shape.operator))

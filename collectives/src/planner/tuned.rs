@@ -18,7 +18,9 @@ impl Selector {
             if matches!(shape.collective, AllReduce | Broadcast | Reduce) { 1 } else { self.facts.size };
         let size = Bytes(shape.count.bytes(shape.data_type).0.saturating_mul(parts as usize));
         let ranking = self.timings.ranking(shape.collective, size);
-        ranking.into_iter().find_map(|candidate| self.as_candidate(candidate, shape).ok())
+        let is_allowed =
+            |candidate: &Candidate| !self.excluded.contains(shape.collective, candidate.algorithm);
+        ranking.into_iter().filter(is_allowed).find_map(|candidate| self.as_candidate(candidate, shape).ok())
     }
 
     pub(super) fn as_candidate(&self, candidate: Candidate, shape: &CallShape) -> Result<Choice> {

@@ -77,7 +77,7 @@ pub(crate) struct Ready {
 }
 
 pub(crate) fn join_options(membership: &Membership) -> JoinOptions {
-    let Membership { rank, size, timeout, patient, silence, interface, ports, rendezvous, .. } =
+    let Membership { rank, size, timeout, patient, silence, interface, family, ports, rendezvous, .. } =
         membership.clone();
     JoinOptions {
         rendezvous,
@@ -87,6 +87,7 @@ pub(crate) fn join_options(membership: &Membership) -> JoinOptions {
         patient,
         silence,
         interface,
+        family,
         ports,
         reporter: job_status::report,
     }
@@ -237,6 +238,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     };
     let policy = Policy {
         forced: config.algorithms,
+        excluded: agreed.excluded,
         timings: config.model.timings_of_job(&shape, setup.rank == Rank(0) && topology.size() > 1),
         reproducible: config.reproducible,
         model: config.model.clone(),

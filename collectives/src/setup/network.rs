@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::memory::Staging;
-use weftline_hal_core::net::{DeviceMemory, Endpoint, EndpointOptions, Nic, Provider};
+use weftline_hal_core::net::{DeviceMemory, Endpoint, EndpointOptions, Nic, NicFilter, Provider};
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 use weftline_hal_support::nics::MOST_RAILS;
 use weftline_hal_support::numa;
-use weftline_hal_support::sockets::interface_nics;
+use weftline_hal_support::sockets::interface_nics_of;
 
 use super::mirror::Mirror;
 use super::on_device::OnDevice;
@@ -98,7 +98,7 @@ fn choose(setup: &Setup, config: &Config, disabled: Features, geometry: &Geometr
         let outcome = match positions.collect::<Result<Vec<_>>>() {
             Ok(positions) => {
                 let provider = providers[positions[setup.rank.index()]];
-                Transport { setup, provider, name, disabled, geometry }.open()?
+                Transport { setup, provider, name, disabled, geometry }.open(&config.nics)?
             }
             Err(error) => Err(error),
         };
@@ -151,8 +151,8 @@ pub(super) struct Transport<'a> {
 }
 
 impl Transport<'_> {
-    /// Tries all the NICs that the ranks have near them, and then one for each rank.
-    fn open(&self) -> Result<Result<Opened>> {
+    /// Tries all the NICs that the ranks have near them and that `filter` admits, and then one for each rank.
+    fn open(&self, filter: &NicFilter) -> Result<Result<Opened>> {
         let (Self { setup, name, .. }, bootstrap) = (self, &self.setup.bootstrap);
         let (peers, me) = (bootstrap.peers(), setup.rank.index());
         let mut options =
@@ -161,7 +161,10 @@ impl Transport<'_> {
             (bootstrap.offers_all_addresses(), bootstrap.ports().clone());
         options.outage = bootstrap.silence();
         options.offer = Some((*name).into());
-        options.interfaces = setup.interface.as_deref().map(interface_nics).transpose()?.unwrap_or_default();
+        (options.family, options.nic_filter) = (bootstrap.family(), filter.clone());
+        if let Some(list) = &setup.interface {
+            options.interfaces = interface_nics_of(list, options.family)?;
+        }
         options.pci_address = setup.device.info().pci_address.clone();
         options.local_rank = peers[..me].iter().filter(|peer| peer.host == peers[me].host).count();
         // A rank that gives up must still be in time for the vote.

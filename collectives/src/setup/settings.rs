@@ -8,6 +8,7 @@ use super::Setup;
 use crate::config::{Config, Features};
 use crate::digest::digest;
 use crate::geometry::default_budget;
+use crate::planner::Exclusions;
 
 /// A group needs a worker each for collectives, sends, receives and copies, whatever the cap.
 const LEAST_WORKERS: u32 = 4;
@@ -17,6 +18,7 @@ const MOST_ROUND_GROWTH: u32 = 4;
 pub(super) struct Agreed {
     pub devices: Vec<DeviceInfo>,
     pub disabled: Features,
+    pub excluded: Exclusions,
     pub limits: Limits,
 }
 
@@ -24,6 +26,7 @@ pub(super) struct Agreed {
 struct Introduction {
     device: DeviceInfo,
     disabled: Features,
+    excluded: Exclusions,
     /// The values of [`SHARED_SETTINGS`].
     settings: [String; 5],
 }
@@ -38,6 +41,7 @@ pub(super) fn agree(setup: &Setup, config: &Config) -> Result<Agreed> {
     let ours = Introduction {
         device: setup.device.info().clone(),
         disabled: config.disabled,
+        excluded: config.excluded,
         settings: [
             config.algorithms.to_string(),
             config.reproducible.to_string(),
@@ -59,8 +63,9 @@ pub(super) fn agree(setup: &Setup, config: &Config) -> Result<Agreed> {
     }
 
     let disabled = all.iter().fold(Features::NONE, |set, other| set | other.disabled);
+    let excluded = all.iter().fold(Exclusions::default(), |set, other| set | other.excluded);
     let devices: Vec<DeviceInfo> = all.into_iter().map(|other| other.device).collect();
-    Ok(Agreed { limits: agree_on_limits(setup, config, &devices)?, devices, disabled })
+    Ok(Agreed { limits: agree_on_limits(setup, config, &devices)?, devices, disabled, excluded })
 }
 
 fn agree_on_limits(setup: &Setup, config: &Config, devices: &[DeviceInfo]) -> Result<Limits> {

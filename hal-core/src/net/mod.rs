@@ -1,10 +1,13 @@
 //! Network providers: reliable, tagged messages between ranks that share no memory.
 
+mod selection;
+
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::time::Duration;
 
+pub use self::selection::{AddressFamily, NicFilter};
 use crate::exec::Keep;
 use crate::plan::Direction;
 use crate::{Absent, Address, Bytes, Capability, Error, Rank, Result};
@@ -82,6 +85,12 @@ pub struct EndpointOptions {
     /// The interfaces that the user has named. They are the [NICs](Provider::nics) of a provider that runs on sockets.
     #[serde(default)]
     pub interfaces: Vec<Nic>,
+    /// The only family of addresses that the user allows. The local address and the interfaces' are of that family.
+    #[serde(default)]
+    pub family: Option<AddressFamily>,
+    /// The cards that the user allows, among the [NICs](Provider::nics) of a provider that does not run on sockets.
+    #[serde(default)]
+    pub nic_filter: NicFilter,
     /// The name of the one of the provider's [NICs](Provider::nics) to open. By default the provider chooses.
     pub nic: Option<String>,
     /// The one of the provider's [offers](Provider::offers) to open. By default it is the first.
@@ -142,6 +151,8 @@ impl EndpointOptions {
             offers_all_addresses: false,
             ports: None,
             interfaces: Vec::new(),
+            family: None,
+            nic_filter: NicFilter::default(),
             nic: None,
             offer: None,
             pci_address: None,

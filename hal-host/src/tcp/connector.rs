@@ -87,15 +87,15 @@ impl Connector {
         let ip = options.local_address.to_canonical();
         let scope =
             match options.nic.clone().filter(|name| options.interfaces.iter().any(|nic| nic.name == *name)) {
-                Some(name) => Scope::Interface(name),
-                None if options.offers_all_addresses => Scope::Everywhere,
+                Some(name) => Scope::new(Some(&name), options.family)?,
+                None if options.offers_all_addresses => Scope::new(None, options.family)?,
                 None => Scope::Address(ip),
             };
-        let (router, inbox) = (Box::new(scope.router()), Inbox::open(scope, options.ports.clone())?);
+        let (router, inbox) = (Box::new(scope.router()), Inbox::open(scope.clone(), options.ports.clone())?);
         Ok(Self {
             rank: options.rank,
             secret: options.secret,
-            address: Address { token: inbox.token, candidates: sockets::candidates(inbox.bound(), Some(ip)) },
+            address: Address { token: inbox.token, candidates: scope.candidates(inbox.bound(), Some(ip)) },
             inbox,
             router,
             addresses: Vec::new(),

@@ -57,10 +57,7 @@ impl Offer {
         let source = buffer.into();
         source.form(Terms { access, is_local: false }, &mut Vec::new())?;
         let setting = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-        let scope = match setting("WEFTLINE_IFACE") {
-            Some(list) => Scope::Interface(sockets::interface_nics(&list)?.remove(0).name),
-            None => Scope::Everywhere,
-        };
+        let scope = Scope::new(setting("WEFTLINE_IFACE").as_deref(), None)?;
         let ports: Ports = (setting("WEFTLINE_PORTS").map(|range| sockets::parse_ports(&range)).transpose())
             .map_err(|error| error.during("WEFTLINE_PORTS"))?;
         let listener = |socket| Listener { socket, secret: None, is_local: false };

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use if_addrs::Interface;
-use weftline_hal_core::net::Nic;
+use weftline_hal_core::net::{AddressFamily, Nic};
 use weftline_hal_core::{Error, Result};
 
 /// The most candidates of IPv4 and of IPv6. A node of Kubernetes can have thousands of addresses.
@@ -14,9 +14,14 @@ const LOCAL_ONLY: [&str; 8] = ["docker", "br-", "virbr", "veth", "cni", "podman"
 
 /// The interfaces in a list of names with commas, each with its IPv4 address if it has one.
 pub fn interface_nics(list: &str) -> Result<Vec<Nic>> {
+    interface_nics_of(list, None)
+}
+
+/// Like [`interface_nics`], with each interface's address of `family` if one is given.
+pub fn interface_nics_of(list: &str, family: Option<AddressFamily>) -> Result<Vec<Nic>> {
     let mut nics = Vec::new();
     for name in list.split(',').map(str::trim) {
-        let best = &named(name)?[0];
+        let best = &named(name, family)?[0];
         let nic = Nic::interface(&best.name, best.ip());
         if nics.contains(&nic) {
             return Err(Error::invalid(format!("the network interface {name:?} is listed twice")));
@@ -26,9 +31,10 @@ pub fn interface_nics(list: &str) -> Result<Vec<Nic>> {
     Ok(nics)
 }
 
-/// An interface's best address of each family that it has, IPv4 first. There is at least one.
-pub(super) fn named(name: &str) -> Result<Vec<Interface>> {
-    let all = usable()?;
+/// An interface's best address of each family that it has, IPv4 first, or only that of `family`. There is at least one.
+pub(super) fn named(name: &str, family: Option<AddressFamily>) -> Result<Vec<Interface>> {
+    let mut all = usable()?;
+    all.retain(|each| AddressFamily::admits(family, each.ip()));
     let has_exact = all.iter().any(|each| each.name == name);
     let is_meant =
         |each: &&Interface| each.name == name || !has_exact && each.name.eq_ignore_ascii_case(name);
@@ -38,13 +44,23 @@ pub(super) fn named(name: &str) -> Result<Vec<Interface>> {
     found.dedup_by_key(|each| each.ip().is_ipv6());
     if found.is_empty() {
         let known = Vec::from_iter(all.iter().map(|each| format!("{} ({})", each.name, each.ip())));
-        return Err(Error::invalid(format!("no network interface called {name:?} has a usable address"))
-            .with_hint(format!(
-                "set WEFTLINE_IFACE to one of {}, or several with commas",
-                known.join(", ")
-            )));
+        let kind = family.map(|family| format!("{family} ")).unwrap_or_default();
+        return Err(Error::invalid(format!(
+            "no network interface called {name:?} has a usable {kind}address"
+        ))
+        .with_hint(format!("set WEFTLINE_IFACE to one of {}, or several with commas", known.join(", "))));
     }
     Ok(found)
+}
+
+/// Fails if other hosts can reach this one, but not at an address of `family`.
+pub(super) fn require(family: AddressFamily) -> Result<()> {
+    let all = ranked();
+    if all.is_empty() || all.iter().any(|&ip| AddressFamily::admits(Some(family), ip)) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("this host has no {family} address that other hosts can reach"))
+        .with_hint("change or unset WEFTLINE_FAMILY"))
 }
 
 /// The device behind an interface, if the routes could send its traffic by another.

@@ -11,6 +11,6 @@ mod scope;
 mod socket;
 
 pub use self::dial::{Caller, Dial, Proven, Way};
-pub use self::interfaces::{candidates, interface_nics, is_own, namespace};
+pub use self::interfaces::{candidates, interface_nics, interface_nics_of, is_own, namespace};
 pub use self::scope::{Ports, Scope, parse_ports};
 pub use self::socket::{Socket, is_exhaustion, wait};

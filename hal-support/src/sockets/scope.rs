@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, ErrorKind, Result};
 
 use super::{Socket, Way, interfaces};
@@ -30,9 +31,41 @@ pub enum Scope {
     Address(IpAddr),
     /// The interface of this name, which carries the traffic even if the routes prefer another.
     Interface(String),
+    /// The addresses of one family: on the interface of this name, or else everywhere.
+    Family(AddressFamily, Option<String>),
 }
 
 impl Scope {
+    /// The first in a list of `interfaces` with commas, or else everywhere. It is an error if one of them does not
+    /// exist, or has no address of `family`.
+    pub fn new(interfaces: Option<&str>, family: Option<AddressFamily>) -> Result<Self> {
+        let nics = interfaces.map(|list| interfaces::interface_nics_of(list, family)).transpose()?;
+        Ok(match (nics.map(|mut nics| nics.swap_remove(0).name), family) {
+            (None, None) => Self::Everywhere,
+            (Some(name), None) => Self::Interface(name),
+            (None, Some(family)) => interfaces::require(family).map(|()| Self::Family(family, None))?,
+            (name, Some(family)) => Self::Family(family, name),
+        })
+    }
+
+    /// The only family of addresses that the user allows.
+    pub fn family(&self) -> Option<AddressFamily> {
+        if let Self::Family(family, _) = self { Some(*family) } else { None }
+    }
+
+    /// Whether the scope covers all interfaces.
+    pub fn is_everywhere(&self) -> bool {
+        matches!(self, Self::Everywhere | Self::Family(_, None))
+    }
+
+    /// The [candidates](super::candidates) of listeners that were opened within this scope.
+    pub fn candidates(&self, bound: &[SocketAddr], preferred: Option<IpAddr>) -> Vec<SocketAddr> {
+        let all = interfaces::candidates(bound, preferred);
+        let admitted = all.iter().copied().filter(|each| AddressFamily::admits(self.family(), each.ip()));
+        // A host with no network has only IPv4's loopback address to offer.
+        Some(Vec::from_iter(admitted)).filter(|admitted| !admitted.is_empty()).unwrap_or(all)
+    }
+
     /// Opens listeners on free `ports`, best first.
     pub fn listen(&self, ports: &Ports) -> Result<Vec<Socket>> {
         let failed = |cause: io::Error| match ports {
@@ -45,10 +78,15 @@ impl Scope {
         };
         let at = |ip: IpAddr, device| on_free_port(ports, |port| Socket::listen((ip, port).into(), device));
         match self {
-            Self::Everywhere => Ok(vec![on_free_port(ports, Self::listen_everywhere).map_err(failed)?]),
+            Self::Family(AddressFamily::Ipv4, None) => {
+                Ok(vec![at(Ipv4Addr::UNSPECIFIED.into(), None).map_err(failed)?])
+            }
+            Self::Everywhere | Self::Family(_, None) => {
+                Ok(vec![on_free_port(ports, Self::listen_everywhere).map_err(failed)?])
+            }
             Self::Address(ip) => Ok(vec![at(*ip, None).map_err(failed)?]),
-            Self::Interface(name) => {
-                let addresses = interfaces::named(name)?;
+            Self::Interface(name) | Self::Family(_, Some(name)) => {
+                let addresses = interfaces::named(name, self.family())?;
                 let (device, mut listeners) = (interfaces::contested_device(&addresses[0]), Vec::new());
                 // Where NICs share a subnet, a peer's packets may arrive by another one, which a listener that is
                 // tied to the device never sees. A second listener takes those.
@@ -77,11 +115,11 @@ impl Scope {
     /// interfaces once.
     pub fn router(&self) -> impl Fn(&[SocketAddr]) -> Vec<Way> + Clone + Send + Sync + use<> {
         let (own, device) = match self {
-            Self::Everywhere => (interfaces::own(), None),
+            Self::Everywhere | Self::Family(_, None) => (interfaces::own(), None),
             Self::Address(_) => (Vec::new(), None),
-            Self::Interface(name) => (
+            Self::Interface(name) | Self::Family(_, Some(name)) => (
                 Vec::new(),
-                interfaces::named(name).ok().and_then(|found| interfaces::contested_device(&found[0])),
+                interfaces::named(name, None).ok().and_then(|found| interfaces::contested_device(&found[0])),
             ),
         };
         move |candidates| {
@@ -103,6 +141,8 @@ impl std::fmt::Display for Scope {
             Self::Everywhere => f.write_str("all addresses"),
             Self::Address(ip) => ip.fmt(f),
             Self::Interface(name) => f.write_str(name),
+            Self::Family(family, None) => write!(f, "all {family} addresses"),
+            Self::Family(family, Some(name)) => write!(f, "the {family} address of {name}"),
         }
     }
 }

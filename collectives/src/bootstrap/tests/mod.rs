@@ -26,6 +26,7 @@ fn options(rendezvous: &Rendezvous, rank: u32, size: usize) -> JoinOptions {
         patient: false,
         silence: PATIENT,
         interface: None,
+        family: None,
         ports: None,
         reporter: |_| Vec::new(),
     }

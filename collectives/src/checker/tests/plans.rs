@@ -313,3 +313,31 @@ fn a_forced_algorithm_says_why_it_cannot_serve() {
         assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(cause), "{error}");
     }
 }
+
+#[test]
+fn an_excluded_algorithm_runs_only_where_no_other_can_and_nvls_never() {
+    use Algorithm::{Nvls, Ring, Tree, TwoShot};
+    use Collective::{AllReduce, ReduceScatter};
+    let choose = |domains: &[u32], excluded: &str, forced: Option<Algorithm>, collective| {
+        let topology = topology(domains, true, |_, _| LinkKind::NvSwitch.into());
+        let policy =
+            Policy { excluded: excluded.parse().unwrap(), forced: forced.into(), ..Policy::default() };
+        let choice =
+            World::with(topology, gpu(16), policy).selector.choose(&shape(collective, 1 << 24)).unwrap();
+        (choice.algorithm, choice.arrangement.uses_multicast())
+    };
+    let (one_host, two_hosts) = ([0; 8], [[0; 8], [1; 8]].concat());
+    let all_but_tree = "one_shot,two_shot,ring,hierarchical,nvls";
+    assert_eq!(choose(&one_host, "broadcast:nvls", None, AllReduce), (Nvls, true));
+    assert_eq!(choose(&one_host, "nvls", None, AllReduce), (TwoShot, false));
+    assert_eq!(choose(&one_host, "nvls,two_shot", None, AllReduce), (Ring, false));
+    assert_eq!(choose(&one_host, "nvls", Some(Nvls), AllReduce), (Nvls, true));
+    assert_eq!(choose(&one_host, all_but_tree, None, AllReduce), (Tree, false));
+    assert_eq!(
+        choose(&one_host, all_but_tree, None, ReduceScatter),
+        choose(&one_host, "nvls", None, ReduceScatter)
+    );
+    assert!(
+        choose(&two_hosts, "ring", None, AllReduce).1 && !choose(&two_hosts, "ring,nvls", None, AllReduce).1
+    );
+}
