@@ -84,6 +84,6 @@ pub use memory::{
     Buffer, ExpertShape, Experts, MemoryHolding, MemoryLocation, MemoryPurpose, MemoryUsage, RawRegion,
     Region, Registration, Window, WindowHandle,
 };
-pub use planner::Algorithms;
+pub use planner::{Algorithms, Exclusions};
 pub use recorder::{RecordedCall, Report};
 pub use topology_facts::{Model, tuning};

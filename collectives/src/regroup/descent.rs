@@ -10,9 +10,10 @@ use weftline_hal_support::wait::outlasts;
 
 use crate::bootstrap::{Descent, Rendezvous, UniqueId};
 use crate::communicator::Communicator;
-use crate::config::Membership;
+use crate::config::{Config, Membership};
 use crate::diagnosis;
 use crate::health::Departure;
+use crate::planner::Exclusions;
 
 /// How long the news of a death may take by way of the old communicator, once the new one has shown its effects.
 const NEWS_TIME: Duration = Duration::from_millis(300);
@@ -37,18 +38,28 @@ pub(super) struct Succession {
     pub original_rank: Option<Rank>,
     /// Why the ranks cannot meet, if this one knows already.
     pub failure: Option<Error>,
+    /// The algorithms that the new communicator excludes besides those that the old one does.
+    pub excluded: Exclusions,
 }
 
 impl Succession {
     pub fn new(purpose: Purpose, id: UniqueId, parent_ranks: Vec<Option<Rank>>) -> Self {
-        Self { purpose, id, parent_ranks, patience: None, original_rank: None, failure: None }
+        Self {
+            purpose,
+            id,
+            parent_ranks,
+            patience: None,
+            original_rank: None,
+            failure: None,
+            excluded: Exclusions::default(),
+        }
     }
 }
 
 impl Communicator {
     /// Connects the new communicator, with this one's settings.
     pub(super) fn descend(&self, succession: Succession) -> Result<Self> {
-        let Succession { purpose, id, parent_ranks, patience, original_rank, failure } = succession;
+        let Succession { purpose, id, parent_ranks, patience, original_rank, failure, excluded } = succession;
         let numbered = parent_ranks.iter().zip((0..).map(Rank));
         let new_ranks: HashMap<Rank, Rank> = numbered.filter_map(|(&old, new)| Some((old?, new))).collect();
         let &rank = new_ranks
@@ -76,7 +87,8 @@ impl Communicator {
         let membership = Membership { rendezvous, rank, size, patient: false, ..self.membership.clone() };
         let lobby = self.lobby.clone().filter(|_| purpose != Purpose::Splitting);
         let descent = Descent { original_rank, patience, watch: &watch, failure };
-        let error = match Self::establish(membership, self.config.clone(), Some(descent), lobby) {
+        let config = Config { excluded: self.config.excluded | excluded, ..self.config.clone() };
+        let error = match Self::establish(membership, config, Some(descent), lobby) {
             Ok(mut descendant) => {
                 descendant.parent_ranks = parent_ranks.into_iter().collect();
                 return Ok(descendant);

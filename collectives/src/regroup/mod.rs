@@ -15,16 +15,27 @@ use crate::bootstrap::GRACE;
 use crate::communicator::Communicator;
 use crate::health::Health;
 use crate::messages::Query;
+use crate::planner::Exclusions;
 use crate::stalls::Answer;
 
 impl Communicator {
     /// Makes a communicator of the ranks that give the same `colour`, ordered by `key` and then by their rank here.
     /// Every rank calls this; a rank with no colour gets no communicator. Settings are inherited.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.showing(self.divide(colour, key))
+        self.split_excluding(colour, key, Exclusions::default())
     }
 
-    fn divide(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+    /// Like [`Self::split`], for a communicator that excludes these algorithms besides those that this one does.
+    pub fn split_excluding(
+        &self,
+        colour: Option<u32>,
+        key: i64,
+        excluded: Exclusions,
+    ) -> Result<Option<Self>> {
+        self.showing(self.divide(colour, key, excluded))
+    }
+
+    fn divide(&self, colour: Option<u32>, key: i64, excluded: Exclusions) -> Result<Option<Self>> {
         let turn = self.take_turn()?;
         self.work_status()?;
         let (bootstrap, choices) = (&self.health.bootstrap, self.meet("splitting", (colour, key))?);
@@ -37,9 +48,17 @@ impl Communicator {
             [ranks[0].index()];
         drop(turn);
         id.map(|id| {
-            self.descend(Succession::new(Purpose::Splitting, id, ranks.into_iter().map(Some).collect()))
+            let succession = Succession::new(Purpose::Splitting, id, ranks.into_iter().map(Some).collect());
+            self.descend(Succession { excluded, ..succession })
         })
         .transpose()
+    }
+
+    /// Gives every rank every rank's `value`, in rank order. Every rank calls this. The values pass through the
+    /// bootstrap and no device, so it suits a few bytes during a program's set-up.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        let _turn = self.take_turn()?;
+        self.showing(self.work_status().and_then(|()| self.meet("exchanging values", value)))
     }
 
     /// The gather with which a split, a growth or a suspension begins. It waits for a late rank for as long as a call would.
