@@ -9,7 +9,7 @@ use weftline::{Communicator, Error, Rank, Result, UniqueId};
 use crate::boundary::{Code, Out, exports, required};
 use crate::comm::{Comm, CommId};
 use crate::group;
-use crate::settings::{self, Config, RawConfig};
+use crate::settings::{self, Config, RawConfig, Rendezvous};
 
 /// `ncclUniqueId`.
 #[repr(C)]
@@ -42,7 +42,7 @@ fn cleared<'a>(out: Out<'a, CommId>) -> Result<&'a mut MaybeUninit<CommId>> {
 }
 
 fn connect(
-    id: UniqueId,
+    rendezvous: Rendezvous,
     rank: usize,
     size: usize,
     device: usize,
@@ -51,7 +51,7 @@ fn connect(
     let comm = Comm::new(device, config.is_blocking.unwrap_or(true));
     let outcome = config.builder(device).and_then(|builder| {
         comm.start(move |task| {
-            builder.connect(id, rank as u32, size).map(|made| task.comm.set_communicator(made))
+            rendezvous.connect(builder, rank as u32, size).map(|made| task.comm.set_communicator(made))
         })
     });
     (comm, outcome)
@@ -69,12 +69,8 @@ unsafe fn init_rank(
     let out = cleared(out)?;
     let (size, rank) = (count(size, "the number of ranks", 1)?, count(rank, "the rank", 0)?);
     // SAFETY: the caller's promise.
-    let (id, config) = (UniqueId::from_bytes(&id.0)?, unsafe { Config::read(config) }?);
-    // Whoever can write to the program's store could have put the id of their own bootstrap root there.
-    if !id.is_for_user() {
-        return Err(Error::invalid("the unique id does not come from ncclGetUniqueId"));
-    }
-    let (comm, outcome) = connect(id, rank, size, settings::current_device()?, &config);
+    let (rendezvous, config) = (Rendezvous::from_id(&id.0)?, unsafe { Config::read(config) }?);
+    let (comm, outcome) = connect(rendezvous, rank, size, settings::current_device()?, &config);
     hand_out(out, &comm, outcome)
 }
 
@@ -100,9 +96,7 @@ fn descend(
 
 exports! {
     fn ncclGetUniqueId(id: Out<'_, RawId>) {
-        let id = required(id, "uniqueId")?;
-        let made = UniqueId::for_user(settings::interface()?.as_deref())?;
-        id.write(RawId(*made.as_bytes()));
+        required(id, "uniqueId")?.write(RawId(Rendezvous::make_id()?));
         Ok(())
     }
 
@@ -138,7 +132,7 @@ exports! {
         let (devices, id) = ((0..size).map(device).collect::<Result<Vec<_>>>()?, UniqueId::loopback()?);
 
         group::start();
-        let join = |(rank, device)| connect(id, rank, size, device, &config);
+        let join = |(rank, device)| connect(Rendezvous::Id(id), rank, size, device, &config);
         let (made, outcomes): (Vec<_>, Vec<_>) = devices.into_iter().enumerate().map(join).unzip();
         let outcome = outcomes.into_iter().fold(group::end(), |all, one| one.and(all));
         for (rank, comm) in made.iter().enumerate() {
@@ -153,7 +147,8 @@ exports! {
         // SAFETY: the crate's contract.
         let (out, parent, config) = (cleared(out)?, Comm::get(comm)?, unsafe { Config::read(config) }?);
         let colour = (colour != NO_COLOUR).then_some(colour as u32);
-        descend(&parent, colour.map(|_| out), &config, move |parent| parent.split(colour, key.into()))
+        let excluded = settings::exclusions()?.unwrap_or_default();
+        descend(&parent, colour.map(|_| out), &config, move |parent| parent.split_excluding(colour, key.into(), excluded))
     }
 
     fn ncclCommShrink(
