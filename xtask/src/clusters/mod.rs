@@ -7,6 +7,7 @@ pub mod hosts;
 pub mod job;
 mod launchers;
 mod mpi;
+mod nccl;
 mod networks;
 mod ofi;
 mod outages;
@@ -45,6 +46,7 @@ pub fn main(library: Library, filter: Option<&str>, slow: bool) -> Result<()> {
             let automatic = if is_plugin { "ofi:tcp" } else { "tcp" };
             tcp::scenarios(&mut runner, automatic);
             networks::scenarios(&mut runner, automatic);
+            nccl::scenarios(&mut runner);
             services::scenarios(&mut runner);
             rails::scenarios(&mut runner, "tcp::rails", "tcp", Ok);
             launchers::scenarios(&mut runner);
