@@ -147,7 +147,7 @@ exports! {
         // SAFETY: the crate's contract.
         let (out, parent, config) = (cleared(out)?, Comm::get(comm)?, unsafe { Config::read(config) }?);
         let colour = (colour != NO_COLOUR).then_some(colour as u32);
-        let excluded = settings::exclusions()?.unwrap_or_default();
+        let excluded = settings::exclusions()?;
         descend(&parent, colour.map(|_| out), &config, move |parent| parent.split_excluding(colour, key.into(), excluded))
     }
 

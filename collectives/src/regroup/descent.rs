@@ -38,21 +38,13 @@ pub(super) struct Succession {
     pub original_rank: Option<Rank>,
     /// Why the ranks cannot meet, if this one knows already.
     pub failure: Option<Error>,
-    /// The algorithms that the new communicator excludes besides those that the old one does.
-    pub excluded: Exclusions,
+    /// The algorithms that the new communicator excludes, if not the same as the old one.
+    pub excluded: Option<Exclusions>,
 }
 
 impl Succession {
     pub fn new(purpose: Purpose, id: UniqueId, parent_ranks: Vec<Option<Rank>>) -> Self {
-        Self {
-            purpose,
-            id,
-            parent_ranks,
-            patience: None,
-            original_rank: None,
-            failure: None,
-            excluded: Exclusions::default(),
-        }
+        Self { purpose, id, parent_ranks, patience: None, original_rank: None, failure: None, excluded: None }
     }
 }
 
@@ -87,7 +79,7 @@ impl Communicator {
         let membership = Membership { rendezvous, rank, size, patient: false, ..self.membership.clone() };
         let lobby = self.lobby.clone().filter(|_| purpose != Purpose::Splitting);
         let descent = Descent { original_rank, patience, watch: &watch, failure };
-        let config = Config { excluded: self.config.excluded | excluded, ..self.config.clone() };
+        let config = Config { excluded: excluded.unwrap_or(self.config.excluded), ..self.config.clone() };
         let error = match Self::establish(membership, config, Some(descent), lobby) {
             Ok(mut descendant) => {
                 descendant.parent_ranks = parent_ranks.into_iter().collect();

@@ -22,10 +22,10 @@ impl Communicator {
     /// Makes a communicator of the ranks that give the same `colour`, ordered by `key` and then by their rank here.
     /// Every rank calls this; a rank with no colour gets no communicator. Settings are inherited.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.split_excluding(colour, key, Exclusions::default())
+        self.split_excluding(colour, key, self.config.excluded)
     }
 
-    /// Like [`Self::split`], for a communicator that excludes these algorithms besides those that this one does.
+    /// Like [`Self::split`], for a communicator that excludes these algorithms, in place of those that this one does.
     pub fn split_excluding(
         &self,
         colour: Option<u32>,
@@ -49,7 +49,7 @@ impl Communicator {
         drop(turn);
         id.map(|id| {
             let succession = Succession::new(Purpose::Splitting, id, ranks.into_iter().map(Some).collect());
-            self.descend(Succession { excluded, ..succession })
+            self.descend(Succession { excluded: Some(excluded), ..succession })
         })
         .transpose()
     }
