@@ -103,12 +103,14 @@ fn closing_in_the_middle_of_a_message_that_is_too_long_is_harmless() {
 #[test]
 #[ignore = "needs UCX; `cargo xtask test --backend=ucx` runs it"]
 fn the_settings_for_an_rdma_nic_are_accepted() {
-    let cards = vec![Card { name: "lo".into(), pci_address: String::new(), speed: 0 }];
+    let fabric = weftline_hal_support::nics::Fabric::InfiniBand;
+    let ports =
+        vec![RdmaPort { device: "mlx5_0".into(), number: 1, pci_address: String::new(), fabric, speed: 0 }];
     let survey =
-        Survey { resources: Resources::parse(""), cards, memory_types: 1, reuses_registrations: true };
+        Survey { resources: Resources::parse(""), ports, memory_types: 1, reuses_registrations: true };
     for has_device_memory in [false, true] {
-        let mut settings = survey.settings("lo", has_device_memory);
-        settings.push(("TLS", "all".into()));
+        let mut settings = survey.settings("mlx5_0:1", has_device_memory);
+        settings.extend([("NET_DEVICES", "lo".into()), ("TLS", "all".into())]);
         let resources = Context::open(&settings, 3).unwrap().resources().unwrap();
         assert!(resources.has_transport("tcp") && !resources.has_transport("posix"), "{resources}");
     }

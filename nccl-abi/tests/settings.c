@@ -1,14 +1,17 @@
-/* One rank of a job on the host backend, for the scenarios in xtask/src/clusters/nccl.rs.
+/* One rank of a job, for the scenarios in xtask/src/clusters/nccl.rs.
  *
  * usage: settings RANK SIZE FOLDER STEP...
  *
  *   shared       Joins by an id that rank 0 makes, and passes on through a file in FOLDER.
  *   own          Joins by an id that this rank makes.
  *   split        Splits the last communicator into one of the same ranks.
+ *   gpus         Makes all ranks of another job, on four GPUs, and has them sum 1 MiB and leave.
  *   NAME=VALUE   Sets a variable, as a program may once it has loaded the library.
  *
- * Each new communicator sums as many elements as it has predecessors, plus one. That tells their calls apart in the log. */
+ * The first three need the host backend. Each such communicator sums as many elements as it has predecessors, plus one,
+ * which tells their calls apart in the log. */
 
+#include <dlfcn.h>
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,6 +63,26 @@ static void sum(ncclComm_t comm, int count) {
     for (int i = 0; i < count; i++) require(data[i] == size * (size - 1) / 2 + size * i, "a sum is wrong");
 }
 
+static void make_current(int gpu) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context;
+    int (*retain)(void**, int) = dlsym(driver, "cuDevicePrimaryCtxRetain"), (*set)(void*) = dlsym(driver, "cuCtxSetCurrent");
+    require(retain && set && retain(&context, gpu) == 0 && set(context) == 0, "choosing a GPU");
+}
+
+/* Only the log says anything of this sum, since the host cannot read a GPU's memory. */
+static void sum_on_gpus(void) {
+    enum { GPUS = 4, BYTES = 1 << 20 };
+    ncclComm_t comms[GPUS];
+    void* data[GPUS];
+    check(ncclCommInitAll(comms, GPUS, NULL));
+    for (int i = 0; i < GPUS; i++) make_current(i), check(ncclMemAlloc(&data[i], BYTES));
+    check(ncclGroupStart());
+    for (int i = 0; i < GPUS; i++) check(ncclAllReduce(data[i], data[i], BYTES / 4, ncclFloat32, ncclSum, comms[i], NULL));
+    check(ncclGroupEnd());
+    for (int i = 0; i < GPUS; i++) check(ncclCommDestroy(comms[i]));
+    for (int i = 0; i < GPUS; i++) check(ncclMemFree(data[i]));
+}
+
 int main(int argc, char** argv) {
     require(argc > 4 && argc <= 4 + MOST_COMMS, "usage: settings RANK SIZE FOLDER STEP...");
     rank = atoi(argv[1]), size = atoi(argv[2]);
@@ -68,6 +91,10 @@ int main(int argc, char** argv) {
     for (char** step = argv + 4; *step; step++) {
         if (strchr(*step, '=')) {
             putenv(*step);
+            continue;
+        }
+        if (strcmp(*step, "gpus") == 0) {
+            sum_on_gpus();
             continue;
         }
         size_t variables = count_variables();

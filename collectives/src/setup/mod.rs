@@ -170,6 +170,9 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
             Ok(bound) => (Ok(()), bound.binding, bound.reduces),
             Err(reason) => (Err(reason), None, Vec::new()),
         };
+    if let (Err(reason), Rank(0)) = (&has_multicast, setup.rank) {
+        tracing::debug!("no multicast: {reason}");
+    }
     setup.health.set_topology(Arc::new(topology.clone()));
 
     let mut conditions = Conditions::default();

@@ -5,7 +5,7 @@
 
 use weftline::{Algorithm, Collective, Error, Exclusions, Result};
 
-use super::variables::{describe, is_set, variable};
+use super::variables::{describe, variable};
 
 /// NCCL's algorithms, each with Weftline's counterpart.
 const ALGORITHMS: [(&str, Option<Algorithm>); 7] = [
@@ -27,10 +27,13 @@ const FUNCTIONS: [(&str, Collective, &[Algorithm]); 5] = [
     ("Reduce", Collective::Reduce, &[Algorithm::Ring]),
 ];
 
-/// What `NCCL_ALGO` rules out, unless it is unset or `WEFTLINE_EXCLUDE` overrides it.
-pub fn exclusions() -> Result<Option<Exclusions>> {
-    let text = variable("NCCL_ALGO").filter(|_| !is_set("WEFTLINE_EXCLUDE"));
-    text.map(|text| parse(&text).map_err(|error| error.during(describe("NCCL_ALGO")))).transpose()
+/// What `WEFTLINE_EXCLUDE` rules out now, or else `NCCL_ALGO`.
+pub fn exclusions() -> Result<Exclusions> {
+    match variable("WEFTLINE_EXCLUDE") {
+        Some(list) => list.parse().map_err(|error: Error| error.during("WEFTLINE_EXCLUDE")),
+        None => parse(&variable("NCCL_ALGO").unwrap_or_default())
+            .map_err(|error| error.during(describe("NCCL_ALGO"))),
+    }
 }
 
 /// Reads lists with `;` between them. Each is for the function before its `:`, but the first may be for all.

@@ -35,7 +35,7 @@ pub struct Config {
 }
 
 /// A number from the variable `name` if that has one in range, and otherwise from the config's `field`.
-fn setting(name: &str, field: c_int, allowed: RangeInclusive<c_int>) -> Result<Option<c_int>> {
+pub fn number(name: &str, field: c_int, allowed: RangeInclusive<c_int>) -> Result<Option<c_int>> {
     match variables::number(name, allowed.clone()) {
         None if field == UNSET => Ok(None),
         None if !allowed.contains(&field) => {
@@ -86,8 +86,8 @@ impl Config {
         let net = (!raw.net_name.is_null())
             .then(|| unsafe { CStr::from_ptr(raw.net_name) }.to_string_lossy().into());
         Ok(Self {
-            is_blocking: setting("NCCL_COMM_BLOCKING", raw.blocking, 0..=1)?.map(|number| number == 1),
-            max_blocks: setting("NCCL_MAX_CTAS", raw.max_blocks, 1..=c_int::MAX)?.map(|number| number as u32),
+            is_blocking: number("NCCL_COMM_BLOCKING", raw.blocking, 0..=1)?.map(|number| number == 1),
+            max_blocks: number("NCCL_MAX_CTAS", raw.max_blocks, 1..=c_int::MAX)?.map(|number| number as u32),
             wants_sockets: variable("NCCL_NET").or(net).is_some_and(|net| net.eq_ignore_ascii_case("socket")),
         })
     }
@@ -121,6 +121,6 @@ impl Config {
         builder = network::interface()?.into_iter().fold(builder, Builder::interface);
         builder = network::family()?.into_iter().fold(builder, Builder::family);
         builder = network::nics().into_iter().fold(builder, Builder::nics);
-        Ok(algorithms::exclusions()?.into_iter().fold(builder, Builder::exclude))
+        Ok(builder.exclude(algorithms::exclusions()?))
     }
 }

@@ -30,10 +30,15 @@ pub enum Rendezvous {
 }
 
 impl Rendezvous {
+    /// Starts a root in this process, at the addresses that the variables allow.
+    pub fn start_root() -> Result<UniqueId> {
+        UniqueId::for_user_within(interface()?.as_deref(), network::family()?)
+    }
+
     /// The bytes of a new id.
     pub fn make_id() -> Result<[u8; SIZE]> {
         let Some(theirs) = variable("NCCL_COMM_ID") else {
-            return Ok(*UniqueId::for_user_within(interface()?.as_deref(), network::family()?)?.as_bytes());
+            return Ok(*Self::start_root()?.as_bytes());
         };
         let (name, address) =
             variable("WEFTLINE_ROOT").map_or(("NCCL_COMM_ID", theirs), |ours| ("WEFTLINE_ROOT", ours));

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::Runner;
 use super::hosts::Cluster;
 use super::job::{Ending, Job};
-use crate::{dist, shell};
+use crate::{dist, shell, stand_in};
 
 const ROOT: &str = "node0:29400";
 
@@ -32,6 +32,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         ("ranks_with_ids_of_their_own_meet_at_an_address_if_they_have_the_secret", comm_id),
         ("traffic_keeps_to_one_family_of_addresses", family),
         ("algorithms_and_links_follow_variables_that_are_set_late", algorithms),
+        ("stand_in_gpus_keep_their_multicast_unless_it_is_turned_down", gpus),
         ("infiniband_is_left_out_on_request", infiniband),
     ] {
         runner.scenario(&format!("nccl::{name}"), |runner| {
@@ -57,7 +58,7 @@ fn build(programs: &Path) -> Result<TempDir> {
         "-o",
         "settings",
     ]);
-    shell::run(compile.arg(shell::root().join("nccl-abi/tests/settings.c")).arg("-lnccl"))?;
+    shell::run(compile.arg(shell::root().join("nccl-abi/tests/settings.c")).args(["-lnccl", "-ldl"]))?;
     Ok(folder)
 }
 
@@ -208,6 +209,7 @@ fn algorithms(lab: &Lab<'_>) -> Result<()> {
     let cases = [
         ("shared", "one_shot", false),
         ("NCCL_ALGO=Tree split", "tree", false),
+        ("NCCL_ALGO=Ring split", "ring", false),
         ("NCCL_ALGO=^NVLS shared", "one_shot", false),
         ("NCCL_ALGO=Ring,Tree NCCL_CUMEM_ENABLE=0 NCCL_IB_HCA=mlx5 shared", "one_shot", false),
         ("NCCL_ALGO=PAT NCCL_NVLS_ENABLE=0 NCCL_MNNVL_ENABLE=0 NCCL_P2P_DISABLE=1 shared", "one_shot", false),
@@ -233,6 +235,38 @@ fn algorithms(lab: &Lab<'_>) -> Result<()> {
         .refused()?
         .said(1, &["error", "NCCL_ALGO", "\"Rnig\""])
         .map(drop)
+}
+
+fn gpus(lab: &Lab<'_>) -> Result<()> {
+    // Each has the algorithm of the sum, and why there is no multicast if there is none.
+    let cases = [
+        ("NCCL_CUMEM_ENABLE=0 NCCL_MNNVL_ENABLE=0", "nvls", None),
+        ("NCCL_ALGO=^NVLS", "two_shot", None),
+        ("NCCL_ALGO=NVLS NCCL_NVLS_ENABLE=0", "two_shot", Some("it is turned off")),
+        ("NCCL_ALGO= NCCL_NVLS_ENABLE=1 NCCL_P2P_DISABLE=1", "", Some("it needs virtual memory")),
+        ("NCCL_CUMEM_ENABLE=1", "", Some("host_memory")),
+    ];
+    let steps = String::from_iter(cases.map(|(settings, ..)| format!("{settings} gpus ")));
+    let job =
+        lab.rank(0, 1, &tempfile::tempdir()?, &format!("WEFTLINE_BACKEND=cuda NCCL_DEBUG=TRACE {steps}"));
+    let libraries = std::env::join_paths([lab.folder.join("lib"), stand_in::build_cuda()?])?;
+    let ending = lab
+        .cluster
+        .on(0, job.env("LD_LIBRARY_PATH", libraries).env("STAND_IN_MACHINE", "h100_nvswitch"))
+        .run()?;
+    // Rank 0's sum is the last that it logs of each communicator.
+    let mut logs = ending.succeeded()?.stderr.split_inclusive(") rank=0 ");
+    for (settings, algorithm, obstacle) in cases {
+        let log = logs.next().unwrap_or_default();
+        let said = log.lines().find_map(|line| Some(line.split_once("no multicast: ")?.1));
+        let is_explained =
+            obstacle.map_or(said.is_none(), |obstacle| said.is_some_and(|said| said.contains(obstacle)));
+        ending.expect(
+            is_explained && log.ends_with(&format!("{algorithm}) rank=0 ")),
+            &format!("another choice with {settings}"),
+        )?;
+    }
+    Ok(())
 }
 
 fn infiniband(lab: &Lab<'_>) -> Result<()> {

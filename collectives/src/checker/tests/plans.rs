@@ -318,6 +318,8 @@ fn a_forced_algorithm_says_why_it_cannot_serve() {
 fn an_excluded_algorithm_runs_only_where_no_other_can_and_nvls_never() {
     use Algorithm::{Nvls, Ring, Tree, TwoShot};
     use Collective::{AllReduce, ReduceScatter};
+
+    use crate::algorithms::Arrange;
     let choose = |domains: &[u32], excluded: &str, forced: Option<Algorithm>, collective| {
         let topology = topology(domains, true, |_, _| LinkKind::NvSwitch.into());
         let policy =
