@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
 use super::files;
-use super::variables::variable;
+use super::variables::{disregard, variable};
 use crate::boundary::VERSION;
 
 /// Starts logging, once. Warnings are on unless a variable says otherwise, since they name the cause of a failure.
@@ -15,13 +15,14 @@ pub fn start_logging() {
     STARTED.call_once(|| {
         let debug = variable("NCCL_DEBUG").map(|name| name.to_ascii_uppercase());
         let theirs = match debug.as_deref() {
-            Some("NONE") => LevelFilter::OFF,
-            Some("INFO") => LevelFilter::DEBUG,
-            Some("TRACE") => LevelFilter::TRACE,
-            _ => LevelFilter::WARN,
+            Some("NONE") => Some(LevelFilter::OFF),
+            None | Some("VERSION" | "WARN" | "ATTN" | "ABORT") => Some(LevelFilter::WARN),
+            Some("INFO") => Some(LevelFilter::DEBUG),
+            Some("TRACE") => Some(LevelFilter::TRACE),
+            Some(_) => None,
         };
         let ours = variable("WEFTLINE_LOG").map(|name| name.parse().map_err(|_| name));
-        let level = ours.clone().and_then(std::result::Result::ok).unwrap_or(theirs);
+        let level = ours.clone().and_then(std::result::Result::ok).or(theirs).unwrap_or(LevelFilter::WARN);
         let file = variable("NCCL_DEBUG_FILE").map(|pattern| {
             let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
             let path = pattern.replace("%h", &host).replace("%p", &std::process::id().to_string());
@@ -39,6 +40,9 @@ pub fn start_logging() {
         }
         if let Some(Err(name)) = ours {
             tracing::warn!("WEFTLINE_LOG: {name:?} is none of off, error, warn, info, debug and trace");
+        }
+        if theirs.is_none() {
+            disregard("NCCL_DEBUG", "it is none of NONE, VERSION, WARN, INFO and TRACE");
         }
         if debug.is_some() {
             let (minor, patch) = (VERSION / 100 % 100, VERSION % 100);

@@ -137,7 +137,7 @@ fn files(lab: &Lab<'_>) -> Result<()> {
         .succeeded()?
         .said(1, &["ignoring /etc/absent"])?
         .said(1, &["NCCL_BUFFSIZE"])?;
-    alone("NCCL_SOCKET_IFNAME=")?.succeeded()?;
+    alone("NCCL_SOCKET_IFNAME= NCCL_DEBUG=LOUD")?.succeeded()?.said(1, &["ignoring NCCL_DEBUG"])?;
     alone("WEFTLINE_IFACE=lo")?.succeeded()?;
     alone("WEFTLINE_NCCL_CONF=off")?.succeeded()?.said(0, &[""]).map(drop)
 }
