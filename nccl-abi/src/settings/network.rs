@@ -59,7 +59,7 @@ pub fn interface() -> Result<Option<String>> {
     match names.iter().find(|name| filter.admits_interface(name)) {
         Some(&name) => Ok(Some(name.into())),
         None => Err(Error::invalid(format!(
-            "{} is {list}, which matches none of {}",
+            "{}: {list} matches none of {}",
             describe(INTERFACES),
             names.join(", ")
         ))),

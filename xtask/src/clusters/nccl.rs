@@ -123,11 +123,11 @@ fn files(lab: &Lab<'_>) -> Result<()> {
             .map(|mut all| all.remove(0))
     };
     for (steps, source) in [
-        ("", "NCCL_SOCKET_IFNAME (in /etc/home/.nccl.conf) is from_home"),
-        ("NCCL_CONF_FILE=/etc/named.conf", "NCCL_SOCKET_IFNAME (in /etc/named.conf) is from_named"),
+        ("", "NCCL_SOCKET_IFNAME (in /etc/home/.nccl.conf): from_home"),
+        ("NCCL_CONF_FILE=/etc/named.conf", "NCCL_SOCKET_IFNAME (in /etc/named.conf): from_named"),
         (
             "NCCL_CONF_FILE=/etc/named.conf NCCL_SOCKET_IFNAME=from_outside",
-            "NCCL_SOCKET_IFNAME is from_outside",
+            "NCCL_SOCKET_IFNAME: from_outside",
         ),
     ] {
         alone(steps)?.refused()?.said(1, &["error", source])?;
