@@ -103,12 +103,14 @@ fn closing_in_the_middle_of_a_message_that_is_too_long_is_harmless() {
 #[test]
 #[ignore = "needs UCX; `cargo xtask test --backend=ucx` runs it"]
 fn the_settings_for_an_rdma_nic_are_accepted() {
-    let cards = vec![Card { name: "lo".into(), pci_address: String::new(), speed: 0 }];
+    let fabric = weftline_hal_support::nics::Fabric::InfiniBand;
+    let ports =
+        vec![RdmaPort { device: "mlx5_0".into(), number: 1, pci_address: String::new(), fabric, speed: 0 }];
     let survey =
-        Survey { resources: Resources::parse(""), cards, memory_types: 1, reuses_registrations: true };
+        Survey { resources: Resources::parse(""), ports, memory_types: 1, reuses_registrations: true };
     for has_device_memory in [false, true] {
-        let mut settings = survey.settings("lo", has_device_memory);
-        settings.push(("TLS", "all".into()));
+        let mut settings = survey.settings("mlx5_0:1", has_device_memory);
+        settings.extend([("NET_DEVICES", "lo".into()), ("TLS", "all".into())]);
         let resources = Context::open(&settings, 3).unwrap().resources().unwrap();
         assert!(resources.has_transport("tcp") && !resources.has_transport("posix"), "{resources}");
     }
@@ -211,16 +213,21 @@ fn infiniband_comes_before_roce_and_both_before_tcp() {
         speed: 400,
     };
     let ports = Vec::from_iter([Roce, InfiniBand, InfiniBand, InfiniBand].into_iter().enumerate().map(port));
-    let names = |ports| {
-        let nics = nic::list(&resources, &nic::cards(&resources, ports), &options(0)).unwrap();
-        Vec::from_iter(nics.into_iter().map(|nic| nic.name))
+    let names = |ports, filter| {
+        let mut options = options(0);
+        options.nic_filter = weftline_hal_core::net::NicFilter::new(filter);
+        let nics = nic::list(&resources, &nic::usable(&resources, ports), &options);
+        nics.map(|nics| Vec::from_iter(nics.into_iter().map(|nic| nic.name)))
     };
-    assert_eq!(names(&ports), ["mlx5_1:1", "mlx5_2:1"]);
-    assert_eq!(names(&ports[..1]), ["mlx5_0:1"]);
-    assert!(nic::cards(&resources, &ports[3..]).is_empty());
+    assert_eq!(names(&ports, "").unwrap(), ["mlx5_1:1", "mlx5_2:1"]);
+    assert_eq!(names(&ports[..1], "").unwrap(), ["mlx5_0:1"]);
+    assert_eq!(names(&ports, "^mlx5_1").unwrap(), ["mlx5_2:1"]);
+    assert_eq!(names(&ports, "=mlx5_0:1").unwrap(), ["mlx5_0:1"]);
+    assert!(names(&ports, "mlx4").unwrap_err().to_string().contains("none of the NICs mlx5_0:1, mlx5_1:1"));
+    assert!(nic::usable(&resources, &ports[3..]).is_empty());
 
     let survey = Survey {
-        cards: nic::cards(&resources, &ports),
+        ports: nic::usable(&resources, &ports),
         resources,
         memory_types: 3,
         reuses_registrations: true,

@@ -77,7 +77,7 @@ pub(crate) struct Ready {
 }
 
 pub(crate) fn join_options(membership: &Membership) -> JoinOptions {
-    let Membership { rank, size, timeout, patient, silence, interface, ports, rendezvous, .. } =
+    let Membership { rank, size, timeout, patient, silence, interface, family, ports, rendezvous, .. } =
         membership.clone();
     JoinOptions {
         rendezvous,
@@ -87,6 +87,7 @@ pub(crate) fn join_options(membership: &Membership) -> JoinOptions {
         patient,
         silence,
         interface,
+        family,
         ports,
         reporter: job_status::report,
     }
@@ -169,6 +170,9 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
             Ok(bound) => (Ok(()), bound.binding, bound.reduces),
             Err(reason) => (Err(reason), None, Vec::new()),
         };
+    if let (Err(reason), Rank(0)) = (&has_multicast, setup.rank) {
+        tracing::debug!("no multicast: {reason}");
+    }
     setup.health.set_topology(Arc::new(topology.clone()));
 
     let mut conditions = Conditions::default();
@@ -237,6 +241,7 @@ fn run_stages(setup: &Setup, dispatcher: &Arc<Dispatcher>, config: &Config) -> R
     };
     let policy = Policy {
         forced: config.algorithms,
+        excluded: agreed.excluded,
         timings: config.model.timings_of_job(&shape, setup.rank == Rank(0) && topology.size() > 1),
         reproducible: config.reproducible,
         model: config.model.clone(),
