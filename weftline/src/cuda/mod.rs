@@ -19,6 +19,9 @@ mod inference;
 mod loan;
 mod one_sided;
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 pub use cudarc;
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError};
@@ -75,6 +78,19 @@ fn is_capturing(stream: &CudaStream) -> Result<bool> {
     Ok(stream.capture_status().map_err(driver_error)? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
+/// The identity of a GPU. It is remembered, because opening a device asks the driver about all of its links, and a
+/// program may make an [`OnStream`] for every call.
+fn uuid_of(ordinal: usize) -> Result<[u8; 16]> {
+    static KNOWN: Mutex<BTreeMap<usize, [u8; 16]>> = Mutex::new(BTreeMap::new());
+    let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(&uuid) = known().get(&ordinal) {
+        return Ok(uuid);
+    }
+    let uuid = CudaBackend::default().open(ordinal)?.info().uuid;
+    known().insert(ordinal, uuid);
+    Ok(uuid)
+}
+
 /// Declares calls that take an input, an output, and then the operation's other arguments.
 macro_rules! with_two_buffers {
     ($($name:ident($($argument:ident: $kind:ty),*);)*) => {$(
@@ -95,7 +111,7 @@ impl<'a> OnStream<'a> {
     /// The stream must be of the primary context of the communicator's GPU.
     pub fn new(communicator: &'a Communicator, stream: &'a CudaStream) -> Result<Self> {
         let (info, context) = (communicator.device().info(), stream.context());
-        let uuid = CudaBackend::default().open(context.ordinal())?.info().uuid;
+        let uuid = uuid_of(context.ordinal())?;
         if info.backend != "cuda" || info.uuid != uuid || !context.is_primary() {
             let message = format!(
                 "the stream is not of the primary context of {}, the communicator's device",
