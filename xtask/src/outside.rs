@@ -238,12 +238,24 @@ fn generated_backend(folder: &Path) -> Result<()> {
     shell::run(&mut cargo_in(&folder, &["clippy", "--lib", "--", "--deny", "warnings"]))
 }
 
+/// What Python's transformers 5.27 generates from the candle example's model and prompt, greedily and in `f32`.
+const CANDLE_OUTPUT: &str = "The capital of France is Paris. Paris is the largest city in France and the
+[7042, 30, 7042, 314, 260, 3995, 2240, 281, 4649, 284, 260]
+";
+
 fn candle(_: &Path) -> Result<()> {
-    let folder = shell::root().join("examples/candle");
-    for arguments in
-        [&["fmt", "--check"][..], &["clippy", "--locked", "--", "--deny", "warnings"], &["build", "--locked"]]
-    {
+    let folder = shell::root().join("adapters/candle");
+    let clippy = ["clippy", "--locked", "--all-targets", "--", "--deny", "warnings"];
+    for arguments in [&["fmt", "--check"][..], &clippy, &["test", "--locked"]] {
         shell::run(&mut cargo_in(&folder, arguments))?;
     }
-    shell::run(weftline()?.args(["run", "-n", "3", "--"]).arg(target().join("debug/weftline-candle-example")))
+    // Three ranks come first, so that they all want the model before it has been downloaded.
+    for ranks in ["3", "1"] {
+        let mut run = weftline()?;
+        run.args(["run", "-n", ranks, "--"]).arg(target().join("debug/examples/generate"));
+        run.args(["--tokens", "11", "--ids"]).env("HF_HOME", target().join("huggingface"));
+        let printed = shell::output(&mut run)?;
+        ensure!(printed == CANDLE_OUTPUT, "{ranks} ranks generated {printed:?}");
+    }
+    Ok(())
 }
