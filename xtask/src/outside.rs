@@ -245,10 +245,10 @@ const CANDLE_OUTPUT: &str = "The capital of France is Paris. Paris is the larges
 
 fn candle(_: &Path) -> Result<()> {
     let folder = shell::root().join("adapters/candle");
-    let clippy = ["clippy", "--locked", "--all-targets", "--", "--deny", "warnings"];
-    for arguments in [&["fmt", "--check"][..], &clippy, &["test", "--locked"]] {
-        shell::run(&mut cargo_in(&folder, arguments))?;
-    }
+    shell::run(&mut cargo_in(&folder, &["fmt", "--check"]))?;
+    // Clippy compiles the crate for its tests, since `cargo clippy` would go through all dependencies a second time.
+    let clippy = [("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"), ("CLIPPY_ARGS", "--deny=warnings")];
+    shell::run(cargo_in(&folder, &["test", "--locked"]).envs(clippy))?;
     // Three ranks come first, so that they all want the model before it has been downloaded.
     for ranks in ["3", "1"] {
         let mut run = weftline()?;

@@ -91,6 +91,27 @@ macro_rules! issue {
 }
 pub(crate) use issue;
 
+/// Calls `function::<T, E>(arguments.., &call)`, where `T` is candle's type for `dtype` and `E` the type in which Weftline carries
+/// it.
+macro_rules! for_dtype {
+    ($dtype:expr, $function:ident($($argument:expr),*), $call:expr) => {
+        match $dtype {
+            DType::U8 => $function::<u8, u8>($($argument,)* &$call),
+            DType::U32 => $function::<u32, u32>($($argument,)* &$call),
+            DType::I16 => $function::<i16, u8>($($argument,)* &$call.on_bytes_of_i16()?),
+            DType::I32 => $function::<i32, i32>($($argument,)* &$call),
+            DType::I64 => $function::<i64, i64>($($argument,)* &$call),
+            DType::BF16 => $function::<bf16, bf16>($($argument,)* &$call),
+            DType::F16 => $function::<f16, f16>($($argument,)* &$call),
+            DType::F32 => $function::<f32, f32>($($argument,)* &$call),
+            DType::F64 => $function::<f64, f64>($($argument,)* &$call),
+            DType::F8E4M3 => $function::<float8::F8E4M3, weftline::F8E4M3>($($argument,)* &$call),
+            other => Err(Error::UnsupportedDTypeForOp(other, $call.name()).bt()),
+        }
+    };
+}
+pub(crate) use for_dtype;
+
 /// Where a contiguous tensor lies in its storage.
 pub fn elements(layout: &Layout) -> Result<Range<usize>> {
     match layout.contiguous_offsets() {

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Error, Result, Storage, WithDType};
-use weftline::{Buffers, Communicator, Element, F8E4M3, Operation, RmsNorm, bf16, f16};
+use weftline::{Buffers, Communicator, Element, Operation, RmsNorm, bf16, f16};
 
-use crate::call::{Call, Norm, Operand, issue};
+use crate::call::{Call, Norm, Operand, for_dtype, issue};
 
 /// Makes the call, and returns its output of `len` elements.
 pub fn run(
@@ -15,28 +15,15 @@ pub fn run(
     dtype: DType,
     len: usize,
 ) -> Result<Storage> {
-    let (run, call): (fn(_, _, _, _) -> _, _) = match dtype {
-        DType::U8 => (run_as::<u8, u8>, call),
-        DType::U32 => (run_as::<u32, u32>, call),
-        DType::I16 => (run_as::<i16, u8>, call.on_bytes_of_i16()?),
-        DType::I32 => (run_as::<i32, i32>, call),
-        DType::I64 => (run_as::<i64, i64>, call),
-        DType::BF16 => (run_as::<bf16, bf16>, call),
-        DType::F16 => (run_as::<f16, f16>, call),
-        DType::F32 => (run_as::<f32, f32>, call),
-        DType::F64 => (run_as::<f64, f64>, call),
-        DType::F8E4M3 => (run_as::<float8::F8E4M3, F8E4M3>, call),
-        other => return Err(Error::UnsupportedDTypeForOp(other, call.name()).bt()),
-    };
-    run(communicator, &call, input, len)
+    for_dtype!(dtype, run_as(communicator, input, len), call)
 }
 
 /// [`run`] for candle's type `T`, which Weftline carries as `E`.
 fn run_as<T: WithDType + Pod, E: Element>(
     communicator: &Communicator,
-    call: &Call,
     input: Option<Operand<'_, CpuStorage>>,
     len: usize,
+    call: &Call,
 ) -> Result<Storage> {
     let input = input.map_or(Ok(&[][..]), slice::<T>)?;
     let is_copy = matches!(call, Call::Broadcast(_)) && !input.is_empty();

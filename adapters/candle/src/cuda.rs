@@ -8,9 +8,9 @@ use candle_core::cuda::CudaDType;
 use candle_core::cuda::cudarc::driver::{CudaSlice, CudaView, DeviceRepr, result, sys};
 use candle_core::{CudaDevice, CudaStorage, DType, Device, Error, Result, Storage};
 use weftline::cuda::{OnStream, RmsNorm};
-use weftline::{Communicator, Element, F8E4M3, bf16, f16};
+use weftline::{Communicator, Element, bf16, f16};
 
-use crate::call::{Call, Norm, Operand, issue};
+use crate::call::{Call, Norm, Operand, for_dtype, issue};
 
 /// How long a wait for the stream goes without looking for a failure, which would hold the stream.
 const FAILURE_POLL: Duration = Duration::from_millis(10);
@@ -54,29 +54,16 @@ pub fn run(
     dtype: DType,
     len: usize,
 ) -> Result<Storage> {
-    let (run, call): (fn(_, _, _, _, _) -> _, _) = match dtype {
-        DType::U8 => (run_as::<u8, u8>, call),
-        DType::U32 => (run_as::<u32, u32>, call),
-        DType::I16 => (run_as::<i16, u8>, call.on_bytes_of_i16()?),
-        DType::I32 => (run_as::<i32, i32>, call),
-        DType::I64 => (run_as::<i64, i64>, call),
-        DType::BF16 => (run_as::<bf16, bf16>, call),
-        DType::F16 => (run_as::<f16, f16>, call),
-        DType::F32 => (run_as::<f32, f32>, call),
-        DType::F64 => (run_as::<f64, f64>, call),
-        DType::F8E4M3 => (run_as::<float8::F8E4M3, F8E4M3>, call),
-        other => return Err(Error::UnsupportedDTypeForOp(other, call.name()).bt()),
-    };
-    run(communicator, device, &call, input, len)
+    for_dtype!(dtype, run_as(communicator, device, input, len), call)
 }
 
 /// [`run`] for candle's type `T`, which Weftline carries as `E`.
 fn run_as<T: CudaDType + DeviceRepr + Pod, E: Element>(
     communicator: &Communicator,
     device: &CudaDevice,
-    call: &Call,
     input: Option<Operand<'_, CudaStorage>>,
     len: usize,
+    call: &Call,
 ) -> Result<Storage> {
     let stream = device.cuda_stream();
     let calls = OnStream::new(communicator, &stream).map_err(Error::wrap)?;

@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use candle_core::{D, DType, Module, Result, Tensor, bail};
+use candle_core::{D, Module, Result, Tensor, bail};
 use weftline::Operator;
 
+use crate::checkpoint::is_wide_float;
 use crate::gradient::linked;
 use crate::{Checkpoint, Split, TensorCommunicator};
 
@@ -62,7 +63,7 @@ impl Shard {
         let (weight, bias, own) =
             (format!("{name}.weight"), format!("{name}.bias"), own_range(ranks, split)?);
         let (shape, dtype) = (checkpoint.shape(&weight)?, checkpoint.stored_dtype(&weight)?);
-        if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64) {
+        if !is_wide_float(dtype) {
             bail!("{weight} is stored as {}, and quantised weights are not supported", dtype.as_str());
         }
         if shape.len() != 2 || shape[dim] != split.features() {

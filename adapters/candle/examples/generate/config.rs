@@ -32,7 +32,7 @@ struct Architecture {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "the eos_token_id is neither a whole number nor a list of them")]
 enum Tokens {
     One(u32),
     Several(Vec<u32>),

@@ -60,9 +60,11 @@ fn generate(options: &Options) -> Result<()> {
     let folder = hub::folder(&options.model)?;
     let config = Config::read(&folder.join("config.json"))?;
     let path = folder.join("tokenizer.json");
-    let tokenizer: Tokenizer = read_text(&path)?
+    let mut tokenizer: Tokenizer = read_text(&path)?
         .parse()
         .map_err(|cause| Error::msg(format!("reading {}: {cause}", path.display())))?;
+    // A tokenizer may have been saved with the settings of its training, which would cut or pad the prompt.
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;
     let mut unread = tokenizer.encode(options.prompt.as_str(), true).map_err(Error::msg)?.get_ids().to_vec();
     if unread.is_empty() {
         bail!("the prompt is empty");

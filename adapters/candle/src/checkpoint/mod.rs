@@ -39,6 +39,9 @@ impl Checkpoint {
     ///
     /// Tensors are put on `device`. Floats of 16 bits or more are converted to `dtype`, and other types stay as stored.
     pub fn open(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
+        if !is_wide_float(dtype) {
+            bail!("a checkpoint's floats can become f16, bf16, f32 or f64, but not {}", dtype.as_str());
+        }
         let mut path = path.as_ref().to_owned();
         if path.is_dir() {
             let Some(found) = USUAL_NAMES.iter().map(|name| path.join(name)).find(|file| file.exists())
@@ -112,8 +115,7 @@ impl Checkpoint {
     fn convert(&self, name: &str, bytes: &[u8], shape: &[usize]) -> Result<Tensor> {
         let stored = self.stored_dtype(name)?;
         let tensor = Tensor::from_raw_buffer(bytes, stored, shape, &self.device)?;
-        // An 8-bit float means nothing without its scale, so it must not pass for a plain weight.
-        if stored.is_float() && stored.size_in_bytes() > 1 { tensor.to_dtype(self.dtype) } else { Ok(tensor) }
+        if is_wide_float(stored) { tensor.to_dtype(self.dtype) } else { Ok(tensor) }
     }
 
     fn find(&self, name: &str) -> Result<(&TensorFile, &TensorInfo)> {
@@ -121,6 +123,11 @@ impl Checkpoint {
         let found = file.and_then(|file| Some((file, file.info(name)?)));
         found.ok_or_else(|| Error::msg(format!("{} has no tensor {name}", self.path.display())))
     }
+}
+
+/// Whether values of this type are weights by themselves. Narrower ones mean nothing without their scales.
+pub fn is_wide_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
 }
 
 /// The name of each tensor's file.

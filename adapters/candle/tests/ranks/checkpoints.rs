@@ -70,6 +70,7 @@ fn a_shard_reads_only_its_own_bytes() -> Result<()> {
 fn a_damaged_file_is_refused_with_its_cause() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     save(file.path(), "row", &noise(1, 16)?)?;
+    assert_fails(Checkpoint::open(file.path(), DType::U8, &Device::Cpu), "but not u8");
     let good = fs::read(file.path())?;
     for (bytes, words) in [
         (&good[..0], "download it again"),

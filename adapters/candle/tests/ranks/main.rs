@@ -8,6 +8,8 @@
 
 mod checkpoints;
 mod collectives;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod failures;
 mod layers;
 mod model;
