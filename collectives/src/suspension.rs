@@ -130,7 +130,7 @@ impl Communicator {
         let limit = self.health.bootstrap.timeout() / 2;
         let is_busy =
             || !self.is_blocking && self.session().is_idle() != Ok(true) && self.health.check().is_ok();
-        if outlasts(limit, is_busy) {
+        if outlasts(limit, || weftline_hal_core::interrupt::check().is_ok() && is_busy()) {
             let error = Error::new(ErrorKind::Busy, format!("queued work has not ended within {limit:?}"));
             return Err(error.with_hint("wait for the communicator's streams, and try again"));
         }

@@ -69,6 +69,11 @@ pub unsafe trait Device: Send + Sync {
     /// Which device this is.
     fn info(&self) -> &DeviceInfo;
 
+    /// The device's number in its vendor's API, by which other libraries in this process name it.
+    fn ordinal(&self) -> Option<usize> {
+        None
+    }
+
     /// The device's memory.
     fn memory(&self) -> &dyn Memory;
 

@@ -109,6 +109,10 @@ unsafe impl Device for CudaDevice {
         &self.info
     }
 
+    fn ordinal(&self) -> Option<usize> {
+        Some(self.executor.0.index)
+    }
+
     fn memory(&self) -> &dyn Memory {
         &*self.memory
     }

@@ -87,7 +87,7 @@ impl Communicator {
             if is_whole || deadline.has_come() {
                 break Vec::from_iter(waiting.into_iter().map(|(rank, _)| rank));
             }
-            self.health.check()?;
+            weftline_hal_core::interrupt::check().and_then(|()| self.health.check())?;
             std::thread::sleep(deadline.remaining().min(Duration::from_millis(20)));
         };
         if newcomers.is_empty() {

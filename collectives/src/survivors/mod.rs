@@ -179,6 +179,7 @@ impl Survivors {
         // The leader knows which rank is missing, so the others wait longer to hear that from it.
         let deadline = start + bootstrap.timeout().saturating_mul(2).saturating_add(2 * GRACE);
         loop {
+            weftline_hal_core::interrupt::check()?;
             lower = roll.find_lower(lower)?;
             let mut pause = LONGEST_SLEEP;
             if lower.is_none() && !self.is_told() {
