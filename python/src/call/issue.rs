@@ -1,0 +1,125 @@
+//! Issues one call, or a group of them.
+
+use std::sync::atomic::Ordering;
+
+use pyo3::prelude::*;
+use weftline::hal::exec::Mark;
+use weftline::{Group, Operation, Result, Stream};
+
+use super::staging::Staged;
+use super::streams::Ending;
+use super::{Request, Span, held};
+use crate::array::{Array, Producer};
+use crate::buffer::Buffer;
+use crate::error::Outcome;
+use crate::interpreter;
+
+/// The end of a queued call whose arrays must be held, and the call's place in its group.
+type End = (usize, Result<Box<dyn Mark>>);
+
+pub fn issue(py: Python<'_>, requests: &mut [Request]) -> Outcome {
+    let mut ends = Vec::new();
+    let communicators = Vec::from_iter(requests.iter().map(|request| &request.call.member.communicator));
+    let outcome = interpreter::wait(py, &communicators, || run(requests, &mut ends));
+
+    if !ends.is_empty() {
+        held::release_oldest(py);
+    }
+    for (index, end) in ends {
+        let call = &mut requests[index].call;
+        let owners = Vec::from_iter(call.arrays.drain(..).flatten().map(|array| array.owner));
+        for buffer in owners.iter().filter_map(|owner| owner.bind(py).cast::<Buffer>().ok()) {
+            buffer.get().note_queued(&call.member);
+        }
+        match end {
+            Ok(end) => held::hold(py, end, owners),
+            // Nobody can tell when the device is done with the arrays.
+            Err(_) => std::mem::forget(owners),
+        }
+    }
+
+    let members = requests.iter().map(|request| &request.call.member);
+    match outcome {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(error)) => {
+            let mut failures = Vec::from_iter(members.map(|member| member.raising(error.clone())));
+            Err(failures.swap_remove(0))
+        }
+        Err(interruption) => {
+            members.for_each(|member| member.is_failure_known.store(true, Ordering::Relaxed));
+            Err(interruption.into())
+        }
+    }
+}
+
+/// Runs without the GIL. Whatever the outcome, each call that was queued has then ended, or is noted in `ends` if its
+/// arrays need that.
+fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
+    let (mut staged, mut spans) = (Vec::new(), Vec::new());
+    for Request { call, streams, .. } in requests {
+        for array in &call.arrays {
+            let Some(array) = array else {
+                spans.push(Span::NONE);
+                continue;
+            };
+            let mut address = array.view.address;
+            if streams.is_some() && array.producer == Producer::Host && array.view.len != 0 {
+                let copy = Staged::new(&call.member, array)?;
+                address = copy.address();
+                staged.push(copy);
+            }
+            // SAFETY: the array is held until its call has ended, and was found writable if the call writes it.
+            spans
+                .push(unsafe { Span::new(address, array.units(), array.view.dtype.unit, streams.is_none()) });
+        }
+        streams.iter().try_for_each(|streams| streams.order_before(&call.member))?;
+    }
+
+    let mut outcome = enqueue(requests, &mut spans);
+    for (index, Request { call, streams, .. }) in requests.iter().enumerate() {
+        let (Some(streams), member) = (streams, &call.member) else { continue };
+        let is_guarded = |array: &Array| {
+            array.producer == Producer::Current { stream: streams.stream, guards_memory: true }
+        };
+        // SAFETY: the stream is live, and is not capturing.
+        let ended = unsafe {
+            match streams.ending {
+                Ending::Captured => Ok(()),
+                Ending::Awaited => member.communicator.completion(streams.stream).and_then(|end| end.wait()),
+                Ending::Queued => {
+                    if !call.arrays.iter().flatten().all(is_guarded) {
+                        ends.push((index, member.executor().mark(streams.stream)));
+                    }
+                    streams.order_after(member)
+                }
+            }
+        };
+        outcome = outcome.and(ended);
+    }
+    staged.into_iter().map(Staged::finish).fold(outcome, Result::and)
+}
+
+fn enqueue(requests: &[Request], mut spans: &mut [Span]) -> Result<()> {
+    if let [only] = requests {
+        // SAFETY: `run` sees to it that the arrays outlive the work. A graph's arrays are the program's to keep.
+        return unsafe { only.call.member.communicator.enqueue(only.operation(spans), only.stream()) };
+    }
+    let mut group = Group::new();
+    for request in requests {
+        let own = spans.split_off_mut(..request.call.arrays.len()).expect("each array has a span");
+        // SAFETY: the stream is live.
+        unsafe { group.add_on(&request.call.member.communicator, request.operation(own), request.stream()) };
+    }
+    // SAFETY: as for one call.
+    unsafe { group.enqueue() }
+}
+
+impl Request {
+    fn operation<'a>(&'a self, spans: &'a mut [Span]) -> Operation<'a> {
+        self.timeout.into_iter().fold(self.action.operation(spans), Operation::timeout)
+    }
+
+    fn stream(&self) -> Stream {
+        self.streams.as_ref().map_or(Stream::DEFAULT, |streams| streams.stream)
+    }
+}

@@ -1,0 +1,235 @@
+//! The class `Communicator`: what it is, how it is doing, and how it ends.
+
+// A method has a parameter for each of its keywords.
+#![allow(clippy::too_many_arguments)]
+
+mod collectives;
+mod inference;
+mod memory;
+mod one_sided;
+mod regroup;
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use weftline::{Error, ErrorKind, Rank};
+
+pub use self::inference::Experts;
+pub use self::memory::Registration;
+use crate::call::{Call, Object, held};
+use crate::courier::lock;
+use crate::element::Dtype;
+use crate::error::Outcome;
+use crate::interpreter;
+use crate::member::Member;
+
+/// One rank of a set that makes collective calls together. `connect` makes one.
+///
+/// All ranks must make the same collectives in the same order. If they do not, if one is lost, or if a wait reaches the
+/// timeout, the communicator fails on every rank, and stays failed. A failed call sets all bits of its output.
+///
+/// Every operation also takes `stream`, which replaces the current stream of its arrays' framework, and `timeout`, in
+/// seconds, which replaces the communicator's. Counts and offsets are in elements, whatever the arrays' shapes.
+#[pyclass(module = "weftline", frozen, weakref)]
+pub struct Communicator {
+    /// Absent once the communicator is closed.
+    member: Mutex<Option<Arc<Member>>>,
+    rank: Rank,
+    size: usize,
+    generation: u32,
+}
+
+impl Communicator {
+    pub fn new(communicator: weftline::Communicator) -> Self {
+        let (rank, size) = (communicator.rank(), communicator.size());
+        let member = Mutex::new(Some(Arc::new(Member::new(communicator))));
+        Self { member, rank, size, generation: interpreter::generation() }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.generation != interpreter::generation()
+    }
+
+    fn member(&self) -> Outcome<Arc<Member>> {
+        let refuse = |message| Error::invalid(message).on_rank(self.rank).into();
+        if self.is_inherited() {
+            return Err(refuse("a communicator cannot be used in a forked child"));
+        }
+        lock(&self.member).clone().ok_or_else(|| refuse("the communicator is closed"))
+    }
+
+    fn call(&self) -> Outcome<Call> {
+        self.member().map(Call::new)
+    }
+
+    /// The type that a name, or any framework's dtype, stands for.
+    fn dtype(&self, dtype: Object) -> Outcome<&'static Dtype> {
+        let name = dtype.py().import("weftline._arrays")?.call_method1("dtype_name", (dtype,))?;
+        Ok(Dtype::named(&name.extract::<String>()?).map_err(|error| error.on_rank(self.rank))?)
+    }
+
+    /// Fails the communicator on purpose, so that closing it raises nothing.
+    fn stop(&self, py: Python<'_>, stop: fn(&weftline::Communicator)) {
+        if let Ok(member) = self.member() {
+            member.is_failure_known.store(true, Ordering::Relaxed);
+            py.detach(move || stop(&member.communicator));
+        }
+    }
+}
+
+fn from_json<'py>(py: Python<'py>, text: serde_json::Result<String>) -> PyResult<Bound<'py, PyAny>> {
+    py.import("json")?.call_method1("loads", (text.expect("a status has only plain fields"),))
+}
+
+#[pymethods]
+impl Communicator {
+    /// This rank's number, from 0.
+    #[getter]
+    fn rank(&self) -> u32 {
+        self.rank.0
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The backend's name: "host", "cuda", "levelzero" or a plug-in's.
+    #[getter]
+    fn backend(&self) -> Outcome<String> {
+        Ok(self.member()?.communicator.device().info().backend.clone())
+    }
+
+    /// Where this rank's arrays belong, as PyTorch names it: "cpu", or a GPU such as "cuda:1".
+    ///
+    /// It is "cpu" on a backend that takes no framework's device arrays.
+    #[getter]
+    fn device(&self) -> Outcome<String> {
+        Ok(self.member()?.device.unwrap_or(crate::dlpack::Device::HOST).to_string())
+    }
+
+    /// The network provider's name, or None if every pair of ranks has a direct link.
+    #[getter]
+    fn network(&self) -> Outcome<Option<String>> {
+        Ok(self.member()?.communicator.network().map(Into::into))
+    }
+
+    /// Raises the communicator's failure, if it has had one. It waits for no call.
+    fn status(&self, py: Python<'_>) -> Outcome {
+        self.member()?.wait(py, weftline::Communicator::status)
+    }
+
+    /// Waits for all queued calls and replays of this communicator, and raises their failure.
+    ///
+    /// Unlike a framework's own wait for a stream, Ctrl-C interrupts it.
+    fn synchronize(&self, py: Python<'_>) -> Outcome {
+        let outcome = self.member()?.wait(py, weftline::Communicator::wait_until_idle);
+        held::sweep(py);
+        outcome
+    }
+
+    /// The communicator's failure, if it has had one, and its last calls, as text.
+    fn report(&self, py: Python<'_>) -> Outcome<String> {
+        self.member()?.wait(py, |communicator| Ok(communicator.report().to_string()))
+    }
+
+    /// Every rank's state and counters, as `weftline status --json` gives them. No other rank has to call this.
+    fn job_status<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        let status = self.member()?.wait(py, weftline::Communicator::job_status)?;
+        Ok(from_json(py, serde_json::to_string(&status))?)
+    }
+
+    /// The memory that this rank holds, by purpose and location, while it runs and while it is suspended.
+    fn memory_usage<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        let usage = self.member()?.wait(py, |communicator| Ok(communicator.memory_usage()))?;
+        Ok(from_json(py, serde_json::to_string(&usage))?)
+    }
+
+    /// Gives back the device memory of the scratch and of all `Experts`. Every rank calls this.
+    ///
+    /// Operations are refused until `resume`. Buffers and windows keep their contents, and graphs stay valid.
+    fn suspend(&self, py: Python<'_>) -> Outcome {
+        let member = self.member()?;
+        member.wait(py, |communicator| communicator.suspend().map(|()| lock(&member.spare).clear()))
+    }
+
+    /// Takes the memory again that `suspend` gave back. Every rank calls this.
+    fn resume(&self, py: Python<'_>) -> Outcome {
+        self.member()?.wait(py, weftline::Communicator::resume)
+    }
+
+    /// Whether the communicator is suspended.
+    #[getter]
+    fn is_suspended(&self) -> Outcome<bool> {
+        Ok(self.member()?.communicator.is_suspended())
+    }
+
+    /// Fails the communicator on every rank, and ends its running and queued calls. Any thread may call this.
+    fn abort(&self, py: Python<'_>) {
+        self.stop(py, weftline::Communicator::abort);
+    }
+
+    /// Like `abort`, on this rank alone. Other ranks fail only in the calls that need this one.
+    fn leave(&self, py: Python<'_>) {
+        self.stop(py, weftline::Communicator::leave);
+    }
+
+    /// Waits for queued calls, and releases the communicator. It needs no other rank, and can be called again.
+    ///
+    /// It raises a failure that no call has raised yet.
+    fn close(&self, py: Python<'_>) -> Outcome {
+        if self.is_inherited() {
+            return Ok(());
+        }
+        let member = {
+            let mut slot = lock(&self.member);
+            let Some(member) = slot.take() else { return Ok(()) };
+            Arc::try_unwrap(member).map_err(|member| {
+                *slot = Some(member);
+                let error =
+                    Error::new(ErrorKind::Busy, "closing: a call or an open group is using the communicator");
+                error.on_rank(self.rank).with_hint("wait for that call, or abort it")
+            })?
+        };
+        let is_known = member.is_failure_known.load(Ordering::Relaxed);
+        // Closing waits too, and reports the outcome. But only this wait can be interrupted.
+        let waited = member.wait(py, |communicator| Ok(communicator.wait_until_idle()));
+        let closed = py.detach(move || { member }.communicator.close());
+        held::sweep(py);
+        waited.map(drop).and(if is_known { Ok(()) } else { closed.map_err(Into::into) })
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    /// Closes the communicator. After an exception it leaves first, so that it waits for nobody.
+    #[pyo3(signature = (kind, _value, _traceback, /))]
+    fn __exit__(&self, py: Python<'_>, kind: Option<Object>, _value: Object, _traceback: Object) -> Outcome {
+        // `sys.exit` is no failure, and peers may need the calls that are queued.
+        if kind.is_none_or(|kind| kind.is(py.get_type::<pyo3::exceptions::PySystemExit>())) {
+            return self.close(py);
+        }
+        self.leave(py);
+        if !self.is_inherited() {
+            let member = lock(&self.member).take();
+            interpreter::release(member);
+        }
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        let state = self.backend().map_or_else(|_| "closed".into(), |backend| format!("on {backend}"));
+        format!("<weftline.Communicator, {} of {}, {state}>", self.rank, self.size)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let member = lock(&self.member).take();
+        // A forked child shares the sockets and the memory with its parent, and owns none of it.
+        if self.is_inherited() { std::mem::forget(member) } else { interpreter::release(member) }
+    }
+}

@@ -1,0 +1,21 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+from ranks import finish, free_address, start
+
+import weftline
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "cupy", "jax"])
+def test_on_a_gpu(framework):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"{framework} is not installed")
+    try:
+        weftline.connect(backend="cuda").close()
+    except weftline.UnsupportedError as error:
+        pytest.skip(str(error))
+    job = {"WEFTLINE_SIZE": 2, "WEFTLINE_ROOT": free_address(), "WEFTLINE_TOKEN": "gpu"}
+    job["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    program = Path(__file__).with_name("gpu_rank.py")
+    finish(*(start(program, framework, WEFTLINE_RANK=rank, WEFTLINE_LOCAL_RANK=rank, **job) for rank in range(2)))
