@@ -31,6 +31,11 @@ impl RemoteDevice {
 // SAFETY: every call goes to the plug-in's own `Device`, for which whoever loaded it has vouched.
 #[deny(clippy::missing_trait_methods)]
 unsafe impl Device for RemoteDevice {
+    /// No framework's arrays are known to be on a plug-in's devices.
+    fn ordinal(&self) -> Option<usize> {
+        None
+    }
+
     fn info(&self) -> &DeviceInfo {
         &self.1
     }
