@@ -51,6 +51,12 @@ pub fn stream_at(handle: usize) -> Stream {
     if handle == 1 { Stream::DEFAULT } else { Stream(handle) }
 }
 
+/// The current stream on `gpu` of each framework that is in use.
+pub fn current_streams(py: Python<'_>, gpu: Device) -> PyResult<Vec<Stream>> {
+    let handles = py.import("weftline._arrays")?.call_method1("current_streams", (gpu.index,))?;
+    Ok(handles.extract::<Vec<usize>>()?.into_iter().map(stream_at).collect())
+}
+
 impl Array {
     pub fn borrow(
         member: &Member,

@@ -1,15 +1,17 @@
 //! Memory that a communicator has allocated, which frameworks borrow by DLPack.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use weftline::hal::{self, Capability};
-use weftline::{Address, Bytes};
+use weftline::{Address, Bytes, Stream};
 
+use crate::array::current_streams;
 use crate::call::AnyWindow;
+use crate::courier::lock;
 use crate::dlpack::{self, Device, Loan, View};
 use crate::element::Dtype;
 use crate::error::Outcome;
@@ -31,7 +33,7 @@ pub struct Buffer {
     dlpack_device: Option<Device>,
     zero_copy: Capability,
     /// The communicator that has last queued a call on the buffer, until an export has waited for that.
-    user: std::sync::Mutex<Weak<Member>>,
+    user: Mutex<Weak<Member>>,
     has_queued_work: AtomicBool,
 }
 
@@ -72,12 +74,14 @@ impl Buffer {
 
     /// Notes a call that has returned before its end.
     pub fn note_queued(&self, member: &Arc<Member>) {
-        *crate::courier::lock(&self.user) = Arc::downgrade(member);
+        *lock(&self.user) = Arc::downgrade(member);
         self.has_queued_work.store(true, Ordering::Relaxed);
     }
 
-    /// A copy of the elements, in host memory if `to_host`.
-    fn copy(&self, to_host: bool) -> weftline::Result<(Address, Box<dyn Send>)> {
+    /// A copy of the elements as `writers` leave them, in host memory if `to_host`.
+    fn copy(&self, writers: &[Stream], to_host: bool) -> weftline::Result<(Address, Box<dyn Send>)> {
+        // SAFETY: the streams are frameworks' current ones on this device.
+        writers.iter().try_for_each(|&stream| unsafe { self.device.executor().synchronize(stream) })?;
         let (size, memory) = (self.nbytes(), self.device.memory());
         if to_host {
             // Words keep the copy aligned for every dtype.
@@ -152,13 +156,16 @@ impl Buffer {
         }
         let is_copy = is_elsewhere || copy == Some(true);
         if (stream != Some(-1) || is_copy) && self.has_queued_work.load(Ordering::Relaxed) {
-            let user = crate::courier::lock(&self.user).upgrade();
+            let user = lock(&self.user).upgrade();
             user.map_or(Ok(()), |member| member.wait(py, weftline::Communicator::wait_until_idle))?;
             self.has_queued_work.store(false, Ordering::Relaxed);
         }
-        let (address, owner): (_, Box<dyn Send>) = match is_copy {
-            true => py.detach(|| self.copy(device == Device::HOST))?,
-            false => (self.address, Box::new(self.memory.clone())),
+        let (address, owner): (_, Box<dyn Send>) = if is_copy {
+            let gpu = self.dlpack_device.filter(|own| !own.is_host());
+            let writers = gpu.map_or(Ok(Vec::new()), |gpu| current_streams(py, gpu))?;
+            py.detach(|| self.copy(&writers, device == Device::HOST))?
+        } else {
+            (self.address, Box::new(self.memory.clone()))
         };
         let loan = Loan { address, shape: &self.shape, dtype: self.dtype, device, is_copy, owner };
         Ok(dlpack::export(py, loan, max_version.is_some_and(|(major, _)| major >= 1))?)

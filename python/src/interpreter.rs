@@ -1,10 +1,15 @@
 //! Waiting as Python expects: without the GIL, and until a signal handler raises.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use pyo3::prelude::*;
 use weftline::Communicator;
+
+thread_local! {
+    /// The communicators whose waits on this thread are running signal handlers.
+    static INTERRUPTED: RefCell<Vec<*const Communicator>> = const { RefCell::new(Vec::new()) };
+}
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -27,12 +32,24 @@ pub fn wait<T: Send>(
     let handles_signals = is_main_thread(py);
     py.detach(|| {
         let raised = Cell::new(None);
-        let run_handlers = || Python::try_attach(|py| py.check_signals().err()).flatten();
+        let run_handlers = || {
+            let outer = INTERRUPTED.with_borrow(Vec::len);
+            INTERRUPTED
+                .with_borrow_mut(|all| all.extend(communicators.iter().copied().map(std::ptr::from_ref)));
+            let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+            INTERRUPTED.with_borrow_mut(|all| all.truncate(outer));
+            raised
+        };
         let is_interrupted =
             || handles_signals && run_handlers().map(|error| raised.set(Some(error))).is_some();
         let value = weftline::interruptible(communicators, is_interrupted, work);
         raised.into_inner().map_or(Ok(value), Err)
     })
+}
+
+/// Whether this thread is in a signal handler that runs inside a wait of `communicator`.
+pub fn is_inside_wait_of(communicator: &Communicator) -> bool {
+    INTERRUPTED.with_borrow(|all| all.contains(&std::ptr::from_ref(communicator)))
 }
 
 /// Python runs signal handlers on its main thread alone, so other threads need not take the GIL to look.

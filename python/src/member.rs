@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use pyo3::prelude::*;
 use weftline::hal::exec::{Executor, OwnedStream};
 use weftline::hal::memory::Mapping;
-use weftline::{Communicator, Error, Result, Stream};
+use weftline::{Communicator, Error, ErrorKind, Result, Stream};
 
 use crate::dlpack::Device;
 use crate::error::{Failure, Outcome};
@@ -67,12 +67,23 @@ impl Member {
         error.on_rank(self.communicator.rank()).into()
     }
 
+    /// Refuses a call from a signal handler that would wait for the very call which is running that handler.
+    pub fn check_not_waiting(&self) -> Outcome {
+        if interpreter::is_inside_wait_of(&self.communicator) {
+            let error =
+                Error::new(ErrorKind::Busy, "a signal handler has interrupted a call on this communicator");
+            return Err(self.raising(error.with_hint("have the handler set a flag, raise or abort")));
+        }
+        Ok(())
+    }
+
     /// Runs a call that may wait, as [`interpreter::wait`] does.
     pub fn wait<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&Communicator) -> Result<T> + Send,
     ) -> Outcome<T> {
+        self.check_not_waiting()?;
         let outcome = interpreter::wait(py, &[&self.communicator], || work(&self.communicator));
         let outcome = outcome.inspect_err(|_| self.is_failure_known.store(true, Ordering::Relaxed))?;
         outcome.map_err(|error| self.raising(error))

@@ -82,11 +82,6 @@ impl<T> Promise<T> {
     }
 }
 
-/// An interruption aborts the communicator, and the wait goes on until the device has let go of the buffers.
-fn heed_interruption() {
-    let _ = weftline_hal_core::interrupt::check();
-}
-
 impl<T> Completion<T> {
     /// Whether the work has ended, in success or failure. This never waits.
     pub fn is_done(&self) -> bool {
@@ -97,7 +92,8 @@ impl<T> Completion<T> {
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let start = Instant::now();
         while !self.is_done() {
-            heed_interruption();
+            // An interruption aborts the communicator. The wait goes on, until the device has let go of the buffers.
+            let _ = weftline_hal_core::interrupt::check();
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return false };
             let nap = if self.0.probe.is_some() { poller::pause(start).min(left) } else { left };
             let state = self.0.filled.wait_timeout_while(lock(&self.0.state), nap, |state| !state.is_done);
@@ -158,13 +154,20 @@ impl Communicator {
 
     /// Waits until all queued calls and replays have ended, on whichever streams, and returns [`Self::work_status`]. It
     /// is an error if the backend cannot tell when that is.
+    ///
+    /// After an [interruption](interruptible) it waits only briefly, since a call may be behind work that is not ours.
     pub fn wait_until_idle(&self) -> Result<()> {
+        const AFTER_ABORT: Duration = Duration::from_secs(1);
         self.reports_idle.clone()?;
-        outlasts(Duration::MAX, || {
-            heed_interruption();
-            !self.is_blocking && self.session().is_idle() == Ok(false)
-        });
-        self.work_status()
+        let is_busy = || !self.is_blocking && self.session().is_idle() == Ok(false);
+        outlasts(Duration::MAX, || is_busy() && weftline_hal_core::interrupt::check().is_ok());
+        if self.is_blocking || self.work_status().is_err() {
+            outlasts(AFTER_ABORT, is_busy);
+            return self.work_status();
+        }
+        // A device that has faulted seems idle too, and shows its error on any stream.
+        // SAFETY: the stream is this device's, and live.
+        unsafe { self.synchronize(self.own_stream()?) }
     }
 
     /// Runs `work` on a thread of the communicator's own, after the work that was spawned before. This is

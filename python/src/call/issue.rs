@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use weftline::hal::exec::Mark;
 use weftline::{Group, Operation, Result, Stream};
 
-use super::staging::Staged;
+use super::staging::Staging;
 use super::streams::Ending;
 use super::{Request, Span, held};
 use crate::array::{Array, Producer};
@@ -18,6 +18,7 @@ use crate::interpreter;
 type End = (usize, Result<Box<dyn Mark>>);
 
 pub fn issue(py: Python<'_>, requests: &mut [Request]) -> Outcome {
+    requests.iter().try_for_each(|request| request.call.member.check_not_waiting())?;
     let mut ends = Vec::new();
     let communicators = Vec::from_iter(requests.iter().map(|request| &request.call.member.communicator));
     let outcome = interpreter::wait(py, &communicators, || run(requests, &mut ends));
@@ -55,23 +56,18 @@ pub fn issue(py: Python<'_>, requests: &mut [Request]) -> Outcome {
 /// Runs without the GIL. Whatever the outcome, each call that was queued has then ended, or is noted in `ends` if its
 /// arrays need that.
 fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
-    let (mut staged, mut spans) = (Vec::new(), Vec::new());
+    let (staging, mut spans) = (Staging::new(requests)?, Vec::new());
     for Request { call, streams, .. } in requests {
-        for array in &call.arrays {
-            let Some(array) = array else {
-                spans.push(Span::NONE);
-                continue;
-            };
-            let mut address = array.view.address;
-            if streams.is_some() && array.producer == Producer::Host && array.view.len != 0 {
-                let copy = Staged::new(&call.member, array)?;
-                address = copy.address();
-                staged.push(copy);
-            }
-            // SAFETY: the array is held until its call has ended, and was found writable if the call writes it.
-            spans
-                .push(unsafe { Span::new(address, array.units(), array.view.dtype.unit, streams.is_none()) });
-        }
+        // SAFETY: the array is held until its call has ended, and was found writable if the call writes it.
+        let span = |array: &Array| unsafe {
+            Span::new(
+                staging.address(&call.member, array),
+                array.units(),
+                array.view.dtype.unit,
+                streams.is_none(),
+            )
+        };
+        spans.extend(call.arrays.iter().map(|array| array.as_ref().map_or(Span::NONE, span)));
         streams.iter().try_for_each(|streams| streams.order_before(&call.member))?;
     }
 
@@ -85,7 +81,11 @@ fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
         let ended = unsafe {
             match streams.ending {
                 Ending::Captured => Ok(()),
-                Ending::Awaited => member.communicator.completion(streams.stream).and_then(|end| end.wait()),
+                // Only the first wait can be interrupted, and only the second tells peers of a device's error.
+                Ending::Awaited => {
+                    (member.communicator.completion(streams.stream).and_then(|end| end.wait()))
+                        .or_else(|error| member.communicator.synchronize(streams.stream).and(Err(error)))
+                }
                 Ending::Queued => {
                     if !call.arrays.iter().flatten().all(is_guarded) {
                         ends.push((index, member.executor().mark(streams.stream)));
@@ -96,7 +96,7 @@ fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
         };
         outcome = outcome.and(ended);
     }
-    staged.into_iter().map(Staged::finish).fold(outcome, Result::and)
+    outcome.and(staging.finish())
 }
 
 fn enqueue(requests: &[Request], mut spans: &mut [Span]) -> Result<()> {

@@ -4,8 +4,7 @@ use pyo3::prelude::*;
 use weftline::{Address, Result, Stream};
 
 use super::{Call, Object};
-use crate::array::{Producer, stream_at};
-use crate::dlpack::Device;
+use crate::array::{Producer, current_streams, stream_at};
 use crate::error::Outcome;
 use crate::member::Member;
 
@@ -31,10 +30,8 @@ pub struct Streams {
 
 pub fn choose(py: Python<'_>, call: &Call, given: Option<Object>) -> Outcome<Option<Streams>> {
     let member = call.member();
-    let helpers = || py.import("weftline._arrays");
-    let given =
-        given.map(|stream| helpers()?.call_method1("stream_handle", (stream,))?.extract().map(stream_at));
-    let given = given.transpose()?;
+    let handle = |stream| py.import("weftline._arrays")?.call_method1("stream_handle", (stream,))?.extract();
+    let given = given.map(handle).transpose()?.map(stream_at);
     if member.is_on_host() {
         return match given {
             None | Some(Stream::DEFAULT) => Ok(None),
@@ -50,25 +47,22 @@ pub fn choose(py: Python<'_>, call: &Call, given: Option<Object>) -> Outcome<Opt
     current.dedup();
     let (named, has_host_array) =
         (given.or(current.first().copied()), producers().any(|each| each == Producer::Host));
-    let mut before = current.clone();
     // With no stream to go by, the call follows whatever the frameworks may have queued for its buffers.
-    if let Some(Device { index, .. }) = member.device.filter(|_| named.is_none())
-        && (!has_host_array || producers().any(|each| each == Producer::Unknown))
-    {
-        let handles: Vec<usize> = helpers()?.call_method1("current_streams", (index,))?.extract()?;
-        before.extend(handles.into_iter().map(stream_at));
-    }
-
-    let capturing = match named {
-        Some(stream) => is_capturing(member, stream).then_some(stream),
-        None => before.iter().copied().find(|&stream| is_capturing(member, stream)),
+    let mut before = match member.device.filter(|_| named.is_none()) {
+        Some(gpu) => current_streams(py, gpu)?,
+        None => current.clone(),
     };
-    if let Some(stream) = capturing {
+
+    let mut capturing =
+        Vec::from_iter(given.iter().chain(&before).copied().filter(|&stream| is_capturing(member, stream)));
+    if let Some(&first) = capturing.first() {
         if has_host_array {
             return Err(member.refuse("a graph cannot capture a call on an array in host memory"));
         }
-        // A capture cannot wait for work outside itself.
-        return Ok(Some(Streams { stream, ending: Ending::Captured, before: Vec::new(), after: Vec::new() }));
+        // A capture cannot wait for work outside itself. A named stream that is outside joins it, by waiting for it.
+        let stream = named.unwrap_or(first);
+        capturing.retain(|&other| other != stream);
+        return Ok(Some(Streams { stream, ending: Ending::Captured, before: capturing, after: Vec::new() }));
     }
     let stream = named.map_or_else(|| member.own_stream(), Ok)?;
     if producers().any(|producer| producer == Producer::Foreign) {

@@ -100,7 +100,9 @@ impl Communicator {
     /// A rank has at most `max_tokens` tokens of `width` elements, and each chooses `top_k` experts. With `fp8`, tokens
     /// arrive as float8_e4m3fn, with a scale per 128 elements. Each expert's rows start at a multiple of `align`, or
     /// `rows_per_expert` after the last one's start. No rank receives more than `max_rows`.
-    #[pyo3(signature = (count, *, top_k, width, max_tokens, dtype, fp8=false, align=None, rows_per_expert=None, max_rows=None))]
+    #[pyo3(signature = (
+        count, *, top_k, width, max_tokens, dtype, fp8=false, align=None, rows_per_expert=None, max_rows=None
+    ))]
     fn experts(
         this: &Bound<'_, Self>,
         count: usize,

@@ -14,30 +14,22 @@ use crate::element::{Dtype, with_type};
 use crate::error::Outcome;
 use crate::member::Member;
 
-#[derive(FromPyObject)]
-enum Shape {
-    #[pyo3(annotation = "int")]
-    Flat(usize),
-    #[pyo3(annotation = "Sequence[int]")]
-    Extents(Vec<usize>),
+/// The extents of a shape, which may be one number, and its length in units. One that overflows is too large, which the
+/// library reports.
+fn measure(shape: Object, dtype: &Dtype) -> PyResult<(Vec<usize>, usize)> {
+    let extents: Vec<usize> =
+        if shape.hasattr("__len__")? { shape.extract()? } else { vec![shape.extract()?] };
+    let units = extents.iter().fold(dtype.units, |units, &extent| units.saturating_mul(extent));
+    Ok((extents, units))
 }
 
-impl Shape {
-    /// The extents, and the length in units. One that overflows is too large, which the library reports.
-    fn resolve(self, dtype: &Dtype) -> (Vec<usize>, usize) {
-        let extents = match self {
-            Self::Flat(len) => vec![len],
-            Self::Extents(extents) => extents,
-        };
-        let units = extents.iter().fold(dtype.units, |units, &extent| units.saturating_mul(extent));
-        (extents, units)
-    }
-}
+/// A registration, and the owner of its memory, which is dropped after it.
+type Registered = (weftline::Registration, Py<PyAny>);
 
 /// An array that peers may map, from `Communicator.register`. It keeps the array alive until it is closed or dropped.
 #[pyclass(module = "weftline", frozen)]
 pub struct Registration {
-    registered: Mutex<Option<Arc<(weftline::Registration, Py<PyAny>)>>>,
+    registered: Mutex<Option<Arc<Registered>>>,
     /// Why peers cannot map the array, so that calls copy it through scratch. None if they can.
     #[pyo3(get)]
     why_staged: Option<String>,
@@ -87,9 +79,9 @@ impl Communicator {
     ///
     /// Large collectives copy nothing through scratch when every rank's arrays are registered. `dtype` is a name such as
     /// "bfloat16", or any framework's dtype.
-    fn allocate(&self, py: Python<'_>, shape: Shape, dtype: Object) -> Outcome<Buffer> {
+    fn allocate(&self, py: Python<'_>, shape: Object, dtype: Object) -> Outcome<Buffer> {
         let (member, dtype) = (self.member()?, self.dtype(dtype)?);
-        let (shape, units) = shape.resolve(dtype);
+        let (shape, units) = measure(shape, dtype)?;
         member.wait(py, |communicator| {
             with_type!(dtype.unit, T => {
                 let buffer = communicator.allocate::<T>(units)?;
@@ -122,11 +114,14 @@ impl Communicator {
     }
 
     /// Allocates a zeroed window. Every rank calls this, with the same length and dtype.
-    fn window<'py>(&self, py: Python<'py>, shape: Shape, dtype: Object) -> Outcome<Bound<'py, Window>> {
+    fn window<'py>(&self, py: Python<'py>, shape: Object, dtype: Object) -> Outcome<Bound<'py, Window>> {
         let (member, dtype) = (self.member()?, self.dtype(dtype)?);
-        let (shape, units) = shape.resolve(dtype);
+        let (shape, units) = measure(shape, dtype)?;
         let window = member.wait(py, |communicator| {
-            with_type!(dtype.unit, T => communicator.window::<T>(units).map(|window| (window.address(), Arc::new((window, ())) as _)))
+            with_type!(dtype.unit, T => {
+                let window = communicator.window::<T>(units)?;
+                Ok((window.address(), Arc::new((window, ())) as _))
+            })
         })?;
         window_object(py, &member, window, (shape, dtype))
     }

@@ -63,6 +63,16 @@ impl Communicator {
         self.member().map(Call::new)
     }
 
+    /// Asks what any thread may ask at any time, also from a signal handler.
+    fn ask<T: Send>(
+        &self,
+        py: Python<'_>,
+        question: impl FnOnce(&weftline::Communicator) -> weftline::Result<T> + Send,
+    ) -> Outcome<T> {
+        let member = self.member()?;
+        py.detach(|| question(&member.communicator)).map_err(|error| member.raising(error))
+    }
+
     /// The type that a name, or any framework's dtype, stands for.
     fn dtype(&self, dtype: Object) -> Outcome<&'static Dtype> {
         let name = dtype.py().import("weftline._arrays")?.call_method1("dtype_name", (dtype,))?;
@@ -118,7 +128,7 @@ impl Communicator {
 
     /// Raises the communicator's failure, if it has had one. It waits for no call.
     fn status(&self, py: Python<'_>) -> Outcome {
-        self.member()?.wait(py, weftline::Communicator::status)
+        self.ask(py, weftline::Communicator::status)
     }
 
     /// Waits for all queued calls and replays of this communicator, and raises their failure.
@@ -132,18 +142,18 @@ impl Communicator {
 
     /// The communicator's failure, if it has had one, and its last calls, as text.
     fn report(&self, py: Python<'_>) -> Outcome<String> {
-        self.member()?.wait(py, |communicator| Ok(communicator.report().to_string()))
+        self.ask(py, |communicator| Ok(communicator.report().to_string()))
     }
 
     /// Every rank's state and counters, as `weftline status --json` gives them. No other rank has to call this.
     fn job_status<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
-        let status = self.member()?.wait(py, weftline::Communicator::job_status)?;
+        let status = self.ask(py, weftline::Communicator::job_status)?;
         Ok(from_json(py, serde_json::to_string(&status))?)
     }
 
     /// The memory that this rank holds, by purpose and location, while it runs and while it is suspended.
     fn memory_usage<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
-        let usage = self.member()?.wait(py, |communicator| Ok(communicator.memory_usage()))?;
+        let usage = self.ask(py, |communicator| Ok(communicator.memory_usage()))?;
         Ok(from_json(py, serde_json::to_string(&usage))?)
     }
 
@@ -195,10 +205,13 @@ impl Communicator {
         };
         let is_known = member.is_failure_known.load(Ordering::Relaxed);
         // Closing waits too, and reports the outcome. But only this wait can be interrupted.
-        let waited = member.wait(py, |communicator| Ok(communicator.wait_until_idle()));
+        if let Err(interruption) = member.wait(py, |communicator| Ok(communicator.wait_until_idle())) {
+            *lock(&self.member) = Some(Arc::new(member));
+            return Err(interruption);
+        }
         let closed = py.detach(move || { member }.communicator.close());
         held::sweep(py);
-        waited.map(drop).and(if is_known { Ok(()) } else { closed.map_err(Into::into) })
+        if is_known { Ok(()) } else { Ok(closed?) }
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -228,8 +241,22 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let member = lock(&self.member).take();
+        let Some(member) = lock(&self.member).take() else { return };
         // A forked child shares the sockets and the memory with its parent, and owns none of it.
-        if self.is_inherited() { std::mem::forget(member) } else { interpreter::release(member) }
+        if self.is_inherited() {
+            return std::mem::forget(member);
+        }
+        // The release waits for queued calls too, but cannot be interrupted. An exception may be under way meanwhile.
+        Python::try_attach(|py| {
+            let under_way = PyErr::take(py);
+            let communicator = &member.communicator;
+            if let Err(interruption) =
+                interpreter::wait(py, &[communicator], || communicator.wait_until_idle())
+            {
+                interruption.write_unraisable(py, None);
+            }
+            under_way.into_iter().for_each(|error| error.restore(py));
+        });
+        interpreter::release(member);
     }
 }

@@ -49,7 +49,7 @@ impl Communicator {
 
     /// On rank 0, how many newcomers wait at the job's root address. Other ranks get 0.
     fn newcomers(&self, py: Python<'_>) -> Outcome<usize> {
-        self.member()?.wait(py, |communicator| Ok(communicator.newcomers()))
+        self.ask(py, |communicator| Ok(communicator.newcomers()))
     }
 
     /// After a split or a shrink, the number that each rank had in the communicator before. Otherwise None.

@@ -61,8 +61,8 @@ unsafe fn view(tensor: &Tensor, write_obstacle: Option<&'static str>) -> Result<
     })?;
     let malformed = || "has a malformed shape".to_owned();
     let dimensions = usize::try_from(dimensions).map_err(|_| malformed())?;
-    // SAFETY: the caller's promise.
     let list = |start: *const i64| {
+        // SAFETY: the caller's promise.
         (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, dimensions) })
     };
     let shape = list(shape).or((dimensions == 0).then_some(&[])).ok_or_else(malformed)?;

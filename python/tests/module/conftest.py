@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from ranks import connect_all
+from jobs import connect_all
 
 
 @pytest.fixture(scope="module", autouse=True)

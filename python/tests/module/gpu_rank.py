@@ -9,7 +9,7 @@ import frameworks
 import numpy as np
 import pytest
 import scenarios
-from ranks import interrupt
+from jobs import interrupt
 
 import weftline
 
@@ -29,6 +29,17 @@ def run_scenarios(communicator, framework):
 
 def check_numpy(communicator):
     run_scenarios(communicator, frameworks.NumPy)
+    rank, x = communicator.rank, np.ones((communicator.size, 3), np.float32)
+    communicator.reduce_scatter(x, x[rank])
+    communicator.all_gather(x[rank], x)
+    assert (x == communicator.size).all()
+    with refused("overlap"):
+        communicator.all_reduce(x.ravel()[1:], x.ravel()[:-1])
+    pair, arrays = weftline.connect_all(2, backend="cuda", timeout=60), [np.float32([1]), np.float32([2])]
+    with weftline.Group():
+        for each, array in zip(pair, arrays):
+            each.all_reduce(array)
+    assert arrays == [3, 3]
     with refused("host memory"):
         communicator.register(np.ones(4))
     communicator.barrier()
@@ -62,6 +73,9 @@ def check_torch(communicator):
         view.fill_(2)
         communicator.all_reduce(buffer)
         assert (view == 2 * size).all()
+        torch.cuda._sleep(CYCLES)
+        view.fill_(5)
+        assert np.from_dlpack(buffer, device="cpu").tolist() == [5] * 8
 
         # The input is dropped while its call is queued, and the allocator would give its memory to the next tensor.
         with torch.cuda.stream(other):
@@ -80,7 +94,9 @@ def check_torch(communicator):
 
     graph, out = torch.cuda.CUDAGraph(), torch.empty_like(x)
     with torch.cuda.graph(graph):
-        communicator.all_reduce(x + 1, out)
+        y = x + 1
+        communicator.all_reduce(y, out, stream=other)
+        torch.cuda.current_stream().wait_stream(other)
         communicator.all_reduce(buffer)
         communicator.barrier()
         with refused("graph"):
@@ -89,6 +105,8 @@ def check_torch(communicator):
         x.fill_(value)
         view.fill_(value)
         graph.replay()
+        communicator.suspend()
+        communicator.resume()
         assert (out == (value + 1) * size).all() and (view == value * size).all()
 
     # The call returns although no peer has made it, and Ctrl-C ends the wait for it.
@@ -147,7 +165,7 @@ def check_jax(communicator):
     out = communicator.allocate((2048, 2048), jnp.bfloat16)
     for stream in None, 1:
         communicator.all_reduce(slow(jnp.ones((2048, 2048), jnp.bfloat16)), out, stream=stream, factor=stream or 2)
-        assert (jnp.from_dlpack(out, copy=True) == (stream or 2) * communicator.size).all()
+        assert (jnp.from_dlpack(out) == (stream or 2) * communicator.size).all()
     with refused("immutable"):
         communicator.all_reduce(jnp.ones(4))
 

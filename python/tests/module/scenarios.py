@@ -96,7 +96,9 @@ def windows(communicator, xp):
         communicator.put_blocks(xp.input(np.int16([4, 5, 6])), window, after, [(2, 3, 1), (0, 4, 2)])
         out, blocks = xp.output(np.zeros(3, np.int16)), xp.output(np.full(4, -1, np.int16))
         communicator.get(out, window, after, offset=1)
-        communicator.get_blocks(blocks, window, after, np.array([[4, 2, 2], [1, 0, 1]]))
+        with weftline.Group():
+            communicator.get_blocks(blocks, window, after, np.array([[4, 2, 2]]))
+            communicator.get_blocks(blocks, window, after, [(1, 0, 1)])
         communicator.get_blocks(window, window, after, [(5, 7, 1)])
         communicator.signal(window, after)
         communicator.wait(window, before)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from ranks import connect_all
+from jobs import connect_all
 
 import weftline
 
@@ -167,9 +167,10 @@ def test_torch(alone):
 
 
 def test_jax(alone):
-    jnp = pytest.importorskip("jax.numpy")
+    jax = pytest.importorskip("jax")
+    jnp = jax.numpy
     for dtype in jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2:
-        x = jnp.array([1.5, -3], dtype)
+        x = jax.device_put(np.array([1.5, -3], dtype), jax.devices("cpu")[0])
         assert jnp.from_dlpack(summed(x, alone.allocate(2, dtype))).tolist() == [3, -6]
         # NumPy has these types from ml_dtypes, and does not export them itself.
         assert summed(np.asarray(x), np.zeros(2, dtype)).tolist() == [3, -6]

@@ -2,7 +2,7 @@ import importlib.util
 from pathlib import Path
 
 import pytest
-from ranks import finish, free_address, start
+from jobs import finish, free_address, start
 
 import weftline
 

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from ranks import OPTIONS, alarm, connect_all, free_address, interrupt, run_program
+from jobs import OPTIONS, alarm, connect_all, free_address, interrupt, run_program
 
 import weftline
 
@@ -59,8 +59,11 @@ def test_a_handler_that_returns_lets_the_call_go_on():
     first, second = connect_all(2)
     x, y, late = np.ones(1), np.ones(1), []
 
-    def handler(_number, _frame):
-        if not late:
+    def handler(_number, frame):
+        if not late and frame.f_code.co_name == "test_a_handler_that_returns_lets_the_call_go_on":
+            with pytest.raises(weftline.BusyError, match="signal handler"):
+                first.barrier()
+            first.status()
             late.append(threading.Thread(target=second.all_reduce, args=[y]))
             late[0].start()
 

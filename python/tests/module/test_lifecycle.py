@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks import OPTIONS, connect_all, finish, free_address, on_threads, start
+from jobs import OPTIONS, connect_all, finish, free_address, on_threads, start
 
 import weftline
 
@@ -83,6 +83,10 @@ def test_mismatches_timeouts_and_aborts():
 
 
 def test_closing():
+    # This communicator is dropped while the exception is under way.
+    with pytest.raises(ZeroDivisionError):
+        print(connect_all(1), 1 / 0)
+
     first, second = connect_all(2)
     with pytest.raises(KeyError), first:
         raise KeyError

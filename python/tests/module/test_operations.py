@@ -2,7 +2,7 @@ import frameworks
 import numpy as np
 import pytest
 import scenarios
-from ranks import connect_all, on_threads
+from jobs import connect_all, on_threads
 
 import weftline
 
