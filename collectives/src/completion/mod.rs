@@ -1,5 +1,6 @@
 //! Work that goes on after the call that started it has returned.
 
+mod interrupt;
 mod poller;
 
 use std::pin::Pin;
@@ -8,7 +9,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use weftline_hal_core::{Result, Stream};
+use weftline_hal_support::wait::outlasts;
 
+pub use self::interrupt::interruptible;
 use crate::communicator::Communicator;
 use crate::sync::lock;
 
@@ -89,6 +92,8 @@ impl<T> Completion<T> {
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let start = Instant::now();
         while !self.is_done() {
+            // An interruption aborts the communicator. The wait goes on, until the device has let go of the buffers.
+            let _ = weftline_hal_core::interrupt::check();
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return false };
             let nap = if self.0.probe.is_some() { poller::pause(start).min(left) } else { left };
             let state = self.0.filled.wait_timeout_while(lock(&self.0.state), nap, |state| !state.is_done);
@@ -145,6 +150,24 @@ impl Communicator {
             Err(error) => Some(Err(error)),
         };
         Ok(Completion(Promise::new(Some(Box::new(probe)))))
+    }
+
+    /// Waits until all queued calls and replays have ended, on whichever streams, and returns [`Self::work_status`]. It
+    /// is an error if the backend cannot tell when that is.
+    ///
+    /// After an [interruption](interruptible) it waits only briefly, since a call may be behind work that is not ours.
+    pub fn wait_until_idle(&self) -> Result<()> {
+        const AFTER_ABORT: Duration = Duration::from_secs(1);
+        self.reports_idle.clone()?;
+        let is_busy = || !self.is_blocking && self.session().is_idle() == Ok(false);
+        outlasts(Duration::MAX, || is_busy() && weftline_hal_core::interrupt::check().is_ok());
+        if self.is_blocking || self.work_status().is_err() {
+            outlasts(AFTER_ABORT, is_busy);
+            return self.work_status();
+        }
+        // A device that has faulted seems idle too, and shows its error on any stream.
+        // SAFETY: the stream is this device's, and live.
+        unsafe { self.synchronize(self.own_stream()?) }
     }
 
     /// Runs `work` on a thread of the communicator's own, after the work that was spawned before. This is
