@@ -56,6 +56,7 @@ mod memory;
 mod messages;
 mod night_watch;
 mod planner;
+mod presence;
 mod proxy;
 mod recorder;
 mod regroup;
