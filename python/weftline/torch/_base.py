@@ -1,0 +1,251 @@
+"""What a process group does besides its calls: where they run, coalescing, and the group's start and end."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from weftline.torch import _plans as plans
+from weftline.torch._arguments import device_of, require
+from weftline.torch._cuda import Cuda
+from weftline.torch._mailbox import Mailbox
+from weftline.torch._plans import Plan
+from weftline.torch._rendezvous import Rendezvous
+from weftline.torch._work import Done, Lane, Pending, Queued, seconds
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class _Batch:
+    """The calls between the start and the end of coalescing."""
+
+    plans: list[Plan] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    transfers: list[Pending] = field(default_factory=list)
+    # How many more calls end a batch that PyTorch has not announced.
+    calls_left: int | None = None
+
+
+class Deferred(Done):
+    """Work that stands for other works, which may not exist until its batch has been issued."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.works: list[Done] | None = None
+
+    def _issued(self) -> list[Done]:
+        require(self.works is not None, "a coalesced call starts at the end of its batch, and has no result before")
+        return self.works or []
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all([work.wait(timeout) for work in self._issued()])
+
+    def is_completed(self) -> bool:
+        return self.works is not None and all(work.is_completed() for work in self.works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self.works or [])), None)
+
+    def get_future(self) -> Any:
+        futures = [work.get_future() for work in self._issued()]
+        if len(futures) == 1:
+            return futures[0]
+        return torch.futures.collect_all(futures).then(lambda all: [t for one in all.value() for t in one.value()])
+
+
+class _Local(threading.local):
+    batch: _Batch | None = None
+    work: Deferred
+
+
+class GroupBase(dist.ProcessGroup):
+    """PyTorch asks some things of a group's backend for a device. This group is its own backend, for both."""
+
+    supports_coalescing = True
+    supports_splitting = True
+    supports_time_estimate = False
+    options = None
+
+    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
+        """`ranks` holds the global rank of each member, and `rank` is this one's place among them."""
+        # Only this constructor makes a group whose Python methods C++ calls.
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        self._store, self._rank, self._size = store, rank, len(ranks)
+        self._name = self._description = ""
+        self._rendezvous = Rendezvous(store, rank, ranks, timeout.total_seconds())
+        # The timeout of calls, if it is no longer the one with which the communicators were made.
+        self._timeout: float | None = None
+        self._cpu, self._lane = self._rendezvous.cpu, Lane("weftline-work")
+        self._mailbox, self._cuda = Mailbox(self._rendezvous), Cuda(self._rendezvous)
+        self._local = _Local()
+        self._splits: dict[tuple[int, ...], int] = {}
+        self._process = os.getpid()
+        atexit.register(self._at_exit)
+
+    def _submit(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
+        """Runs, queues or coalesces a call. With no options it is asynchronous, as in C++."""
+        tensors = [*outputs, *inputs]
+        device = device_of(tensors) if tensors else CPU
+        if (batch := self._local.batch) is not None:
+            batch.plans.append(plan)
+            batch.outputs += outputs
+            batch.inputs += inputs
+            return self._count_in(batch)
+        is_async = getattr(options, "asyncOp", True)
+        timeout = seconds(getattr(options, "timeout", None)) or self._timeout
+        if device != CPU:
+            return self._cuda.issue(self._cuda.channel(device), plan, outputs, inputs, is_async, timeout)
+        if is_async:
+            work = Queued(outputs, self._lane)
+            self._lane.push(lambda: plans.run(plan, self._cpu, 0, timeout), work)
+            return work
+        self._lane.drain()
+        with self._lane.turn:
+            plans.run(plan, self._cpu, 0, timeout)
+        return Done(outputs)
+
+    def _start_coalescing(self, device: torch.device | None = None) -> None:
+        require(self._local.batch is None, "the group is already coalescing calls")
+        self._local.batch, self._local.work = _Batch(), Deferred()
+
+    def _end_coalescing(self, device: torch.device | None = None) -> Done:
+        batch, self._local.batch = self._local.batch, None
+        require(batch is not None, "the group is not coalescing calls")
+        assert batch is not None
+        works: list[Done] = [*batch.transfers]
+        if batch.plans:
+            works.append(self._submit(plans.together(batch.plans), batch.outputs, batch.inputs, None))
+        self._local.work.works, self._local.work.outputs = works, batch.outputs
+        # The group must not keep the batch's tensors alive.
+        work, self._local.work = self._local.work, Deferred()
+        return work
+
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+
+    def _count_in(self, batch: _Batch) -> Done:
+        if batch.calls_left is not None:
+            batch.calls_left -= 1
+            if batch.calls_left == 0:
+                return self._end_coalescing()
+        return self._local.work
+
+    def _notice_batch(self) -> None:
+        """Starts coalescing if the caller is `batch_isend_irecv`.
+
+        Before PyTorch 2.16, that function does not tell a group written in Python that a batch begins. On a GPU its
+        sends and receives would then wait for each other, so the batch's length is read from the function's frame.
+        """
+        frame: Any = sys._getframe(1)
+        for _ in range(6):
+            if frame is None or self._local.batch is not None:
+                return
+            if frame.f_code.co_name == "batch_isend_irecv" and frame.f_globals is vars(dist.distributed_c10d):
+                self._local.batch = _Batch(calls_left=len(frame.f_locals["p2p_op_list"]))
+                self._local.work = Deferred()
+            frame = frame.f_back
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        require(timeout > timedelta(0), f"the timeout must be positive, not {timeout}")
+        self._timeout = self._rendezvous.timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
+        atexit.unregister(self._at_exit)
+        self._lane.close()
+        self._rendezvous.is_closed = True
+        self._mailbox.close()
+        try:
+            self._cuda.close()
+        finally:
+            self._cpu.discard()
+
+    def abort(self) -> None:
+        """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
+        self._rendezvous.is_closed = True
+        self._cpu.native.leave()
+        self._cuda.leave()
+        self.shutdown()
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._process:
+            # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
+            self.abort() if hasattr(sys, "last_value") else self.shutdown()
+
+    def split_group(  # type: ignore[override]
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "GroupBase | None":
+        """A new group of `ranks`, which are ranks of this one. Only they take part in making it."""
+        if self._rank not in ranks:
+            return None
+        for rank in ranks:
+            require(0 <= rank < self._size, f"the group has no rank {rank}")
+        number = self._splits[tuple(ranks)] = self._splits.get(tuple(ranks), 0) + 1
+        store = dist.PrefixStore(f"split-{hash(tuple(ranks))}-{number}", self._store)
+        members = [self._rendezvous.ranks[rank] for rank in ranks]
+        timeout = timeout or timedelta(seconds=self._rendezvous.timeout)
+        group = type(self)(store, ranks.index(self._rank), members, timeout)
+        group._name, group._description = group_name or f"{self._name}:split:{ranks}", group_desc or "undefined"
+        return group
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """PyTorch calls this for a group that was given a `device_id`."""
+        self.bound_device_id = device
+        if device.type == "cuda":
+            self._cuda.channel(device)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Ranks outside a new group have no part in making it."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every call carries its own signature, so ranks need not agree on a number."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return 0
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [CPU, torch.device("cuda")]
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    # C++ calls the methods below, by these names.
+
+    def getBackendName(self) -> str:
+        return "weftline"
+
+    _get_backend_name = getBackendName
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
