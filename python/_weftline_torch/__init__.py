@@ -21,13 +21,26 @@ def register() -> None:
     torch.distributed.Backend.register_backend("weftline", _create, extended_api=True, devices=["cpu", "cuda"])
 
 
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of plug-ins, whose `keys` leave this one out.
+
+    Before 2.16, a group such as "cpu:gloo" gets no default backend if the table has any keys. Programs that do not use
+    Weftline must not change because it is installed.
+    """
+
+    def keys(self) -> Any:
+        return {name: None for name in self if name != "WEFTLINE"}.keys()
+
+
 def autoload() -> None:
     """Registers the backend with a PyTorch that would not look for it when it is named."""
     try:
         import torch.distributed
 
-        if torch.distributed.is_available() and not hasattr(torch.distributed.Backend, "_ensure_backend_registered"):
+        backend: Any = torch.distributed.Backend if torch.distributed.is_available() else None
+        if backend is not None and not hasattr(backend, "_ensure_backend_registered"):
             register()
+            backend._plugins = _Plugins(backend._plugins)
     # An exception here would end `import torch`, also in programs that do not use Weftline.
     except Exception:
         import logging

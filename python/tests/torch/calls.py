@@ -1,13 +1,12 @@
 """Every call of the backend, against what one process computes. Usage: calls.py [cpu|cuda]"""
 
 import functools
-import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import raises, run, same
+from ranks import DEVICE, raises, run, same
 from torch.distributed import ReduceOp
 
 INTEGERS = [torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -290,7 +289,6 @@ def bound_to_a_device(rank, size):
 
 
 if __name__ == "__main__":
-    DEVICE = torch.device("cuda", 0) if sys.argv[1:] == ["cuda"] else torch.device("cpu")
     run(calls, 3)
     if DEVICE.type == "cuda":
         run(bound_to_a_device, 3, device_id=DEVICE)

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from ranks import raises, run, same
+from ranks import DEVICE, raises, run, same
 from torch.nn.parallel import DistributedDataParallel
 
 from weftline._errors import AbortedError, MismatchError, PeerLostError, TimedOutError
@@ -142,7 +141,7 @@ def an_unheeded_failure_is_no_result(rank, size):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["cuda"]:
+    if DEVICE.type == "cuda":
         run(a_failed_call_holds_its_stream, 3, killed=[2])
         run(an_unheeded_failure_is_no_result, 2, killed=[1])
     else:

@@ -1,4 +1,4 @@
-"""Runs a script's jobs. Ranks are forks of one process, since importing PyTorch takes longer than most jobs."""
+"""Starts the ranks of a script's jobs, and has the assertions that they share."""
 
 import multiprocessing
 import os
@@ -10,23 +10,27 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+# All ranks share the first GPU if the command line says "cuda".
+DEVICE = torch.device("cuda", 0) if {"cuda", "--device=cuda"} & {*sys.argv} else torch.device("cpu")
 
-def run(job, size, *arguments, backend="weftline", timeout=120, killed=(), **options):
+
+def rank_main(rank, folder, job, size, arguments, backend, options):
+    os.environ["JOB_FOLDER"] = folder
+    torch.set_num_threads(1)
+    store, timeout = dist.FileStore(f"{folder}/store", -1), timedelta(seconds=120)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, **options)
+    job(rank, size, *arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def run(job, size, *arguments, backend="weftline", killed=(), **options):
     """Calls `job(rank, size, *arguments)` on each rank of a new group. The ranks in `killed` must die by SIGKILL."""
-
-    def rank_main(rank, folder):
-        os.environ["JOB_FOLDER"] = folder
-        torch.set_num_threads(1)
-        store = dist.FileStore(f"{folder}/store", -1)
-        limit = timedelta(seconds=timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit, **options)
-        job(rank, size, *arguments)
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
     with tempfile.TemporaryDirectory() as folder:
-        fork = multiprocessing.get_context("fork")
-        processes = [fork.Process(target=rank_main, args=(rank, folder)) for rank in range(size)]
+        # A fork saves importing PyTorch, which takes longer than most jobs. CUDA does not survive one.
+        context = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "fork")
+        shared = (folder, job, size, arguments, backend, options)
+        processes = [context.Process(target=rank_main, args=(rank, *shared)) for rank in range(size)]
         for process in processes:
             process.start()
         for process in processes:

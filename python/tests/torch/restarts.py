@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 
 assert "weftline" not in sys.modules, "importing PyTorch must not load the package"
+dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.group.WORLD.name() == "gloo", "the package must not change other backends"
+
 for life in range(2):
-    # The store still has the keys of the group before.
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    # The second time, and after the restart, the store still has the keys of the group before.
+    dist.destroy_process_group()
     dist.init_process_group("weftline")
     dist.all_reduce(tensor := torch.ones(1))
     assert tensor.item() == 2

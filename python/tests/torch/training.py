@@ -12,7 +12,7 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from ranks import run
+from ranks import DEVICE, run
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -96,7 +96,8 @@ def checkpoints(rank, size, expected):
     mesh, folder = init_device_mesh(DEVICE.type, (size,)), os.environ["JOB_FOLDER"]
     state = sharded(copy.deepcopy(expected), mesh).state_dict()
     checkpoint.save(state, checkpoint_id=f"{folder}/blocking")
-    saving = checkpoint.async_save(state, checkpoint_id=f"{folder}/background", process_group=dist.new_group())
+    group = dist.new_group(backend="gloo" if dist.get_backend() == "nccl" else None)
+    saving = checkpoint.async_save(state, checkpoint_id=f"{folder}/background", process_group=group)
     fsdp2(rank, size, expected)
     saving.result()
     for name, model in (("blocking", sharded(new_model(size), mesh)), ("background", new_model(size))):
@@ -132,11 +133,10 @@ def training(rank, size, styles):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--backend", default="weftline")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--ranks", default=2, type=int, choices=[2, 3, 4, 6])
     parser.add_argument("styles", nargs="*", metavar="STYLE", help=f"any of {', '.join(STYLES)}; all by default")
     options = parser.parse_args()
-    DEVICE = torch.device("cuda", 0) if options.device == "cuda" else torch.device("cpu")
     run(training, options.ranks, options.styles or [*STYLES], backend=options.backend)

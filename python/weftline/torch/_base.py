@@ -1,5 +1,8 @@
 """What a process group does besides its calls: where they run, coalescing, and the group's start and end."""
 
+# PyTorch's stubs lack a constructor, and differ from release to release.
+# mypy: disable-error-code="call-arg, arg-type, override"
+
 import atexit
 import os
 import sys
@@ -12,10 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from weftline.torch import _plans as plans
 from weftline.torch._arguments import device_of, require
 from weftline.torch._cuda import Cuda
+from weftline.torch._eager import never_compiled
 from weftline.torch._mailbox import Mailbox
 from weftline.torch._plans import Plan
 from weftline.torch._rendezvous import Rendezvous
@@ -36,6 +41,7 @@ class _Batch:
     calls_left: int | None = None
 
 
+@never_compiled
 class Deferred(Done):
     """Work that stands for other works, which may not exist until its batch has been issued."""
 
@@ -76,10 +82,10 @@ class GroupBase(dist.ProcessGroup):
     supports_time_estimate = False
     options = None
 
-    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
         """`ranks` holds the global rank of each member, and `rank` is this one's place among them."""
         # Only this constructor makes a group whose Python methods C++ calls.
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))
         self._store, self._rank, self._size = store, rank, len(ranks)
         self._name = self._description = ""
         self._rendezvous = Rendezvous(store, rank, ranks, timeout.total_seconds())
@@ -181,7 +187,7 @@ class GroupBase(dist.ProcessGroup):
             # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
             self.abort() if hasattr(sys, "last_value") else self.shutdown()
 
-    def split_group(  # type: ignore[override]
+    def split_group(
         self,
         ranks: list[int],
         timeout: timedelta | None = None,
@@ -196,7 +202,7 @@ class GroupBase(dist.ProcessGroup):
         for rank in ranks:
             require(0 <= rank < self._size, f"the group has no rank {rank}")
         number = self._splits[tuple(ranks)] = self._splits.get(tuple(ranks), 0) + 1
-        store = dist.PrefixStore(f"split-{hash(tuple(ranks))}-{number}", self._store)
+        store = PrefixStore(f"split-{hash(tuple(ranks))}-{number}", self._store)
         members = [self._rendezvous.ranks[rank] for rank in ranks]
         timeout = timeout or timedelta(seconds=self._rendezvous.timeout)
         group = type(self)(store, ranks.index(self._rank), members, timeout)
@@ -223,12 +229,14 @@ class GroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [CPU, torch.device("cuda")]
+        # PyTorch 2.16 attaches its flight recorder to a new group that has devices, and fails if no C++ backend stands
+        # behind them. It does that before it lists the group.
+        return [CPU, torch.device("cuda")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _has_hooks(self) -> bool:
         return False
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     # C++ calls the methods below, by these names.

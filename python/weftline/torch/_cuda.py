@@ -14,6 +14,7 @@ from torch.futures import Future
 
 from weftline._errors import Error, InvalidArgumentError, TimedOutError
 from weftline.torch import _plans as plans
+from weftline.torch._eager import never_compiled
 from weftline.torch._link import Link
 from weftline.torch._native import Communicator
 from weftline.torch._rendezvous import Rendezvous, poll
@@ -51,6 +52,7 @@ class _Channel:
         self.check()
 
 
+@never_compiled
 class Enqueued(Done):
     """A call on a stream. Waiting makes the current stream wait, and blocks the thread only if given a timeout."""
 
@@ -120,6 +122,8 @@ class Cuda:
         is_async: bool,
         timeout: float | None,
     ) -> Enqueued:
+        # Once a hold has ended in a device error, CUDA's own exception would come first, and names no rank.
+        channel.check()
         current = _cuda.current_stream(channel.device)
         stream, end = channel.stream if is_async else current, _cuda.Event()
         if is_async:

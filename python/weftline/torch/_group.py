@@ -1,7 +1,7 @@
 """The calls of a process group, under the names that PyTorch's releases give them."""
 
 # PyTorch's stubs give these methods overloads and option types that differ from release to release.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -24,12 +24,14 @@ from weftline.torch._arguments import (
     whole_and_part,
 )
 from weftline.torch._base import CPU, GroupBase
+from weftline.torch._eager import never_compiled
 from weftline.torch._reductions import OPERATORS, TYPES, Reduction, sparse_sum
 from weftline.torch._work import Done, seconds
 
 Tensors = Sequence[Tensor]
 
 
+@never_compiled
 class ProcessGroupWeftline(GroupBase):
     """The group that `init_process_group("weftline")` and `new_group` make."""
 
@@ -40,7 +42,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is not None and self._all_reduce_directly(tensor, opts):
             return Done(tensors)
         if tensor.is_sparse:
-            require(opts is None or opts.reduceOp == dist.ReduceOp.SUM, "sparse tensors can only be summed")
+            require(opts is None or opts.reduceOp.op == dist.ReduceOp.SUM, "sparse tensors can only be summed")
             return self._submit(sparse_sum(tensor, self._size), [tensor], [], opts)
         tensor = dense(tensor)
         return self._submit(self._reduction(opts, tensor).all_reduce(tensor), [tensor], [], opts)

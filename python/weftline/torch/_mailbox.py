@@ -14,12 +14,14 @@ from torch import Tensor
 
 from weftline._errors import AbortedError, Error, InvalidArgumentError, MismatchError, TimedOutError
 from weftline.torch import _plans as plans
+from weftline.torch._eager import never_compiled
 from weftline.torch._link import Link
 from weftline.torch._native import Communicator
 from weftline.torch._rendezvous import Rendezvous, poll
 from weftline.torch._work import Lane, Pending
 
 
+@never_compiled
 class Transfer(Pending):
     """A send or a receive. `peer` is `None` while a receive from any source has no match.
 

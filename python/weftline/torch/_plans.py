@@ -57,7 +57,7 @@ def room_for(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def distribute(buffer: Tensor, tensors: Sequence[Tensor]) -> None:
-    for part, tensor in zip(buffer.split([tensor.numel() for tensor in tensors]), tensors):
+    for part, tensor in zip(torch.split(buffer, [tensor.numel() for tensor in tensors]), tensors):
         deliver(part, tensor)
 
 

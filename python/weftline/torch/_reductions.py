@@ -85,7 +85,7 @@ class Reduction:
             total = input.new_empty(input.numel())
             yield from self._fold_bits(self._fold, total, plans.readable(input))
             if output is not None:
-                plans.deliver(total.split(counts)[self._rank] if counts else total, output)
+                plans.deliver(torch.split(total, counts)[self._rank] if counts else total, output)
             return
         source = plans.readable(input).to(self._dtype)
         if isinstance(self._factor, Tensor):
@@ -112,7 +112,7 @@ class Reduction:
     def _fold_bits(self, fold: Callable[[Tensor, Tensor], Tensor], total: Tensor, input: Tensor) -> Plan:
         """Weftline has no bitwise operators, so every rank gathers the inputs and combines them itself."""
         step = max(_MOST_GATHERED // self._size // input.element_size(), 1)
-        for result, part in zip(total.split(step), input.view(-1).split(step)):
+        for result, part in zip(torch.split(total, step), torch.split(input.view(-1), step)):
             rows = part.new_empty(self._size, part.numel())
             yield [plans.move("all_gather", part, rows)]
             if part.numel():
@@ -133,7 +133,7 @@ def sparse_sum(tensor: Tensor, size: int) -> Plan:
     entries = layouts[:, 0].tolist()
     all_indices, all_values = (part.new_empty(sum(entries), *part.shape[1:]) for part in (indices, values))
     yield [
-        plans.move("all_gather", part, whole, counts=[share.nbytes for share in whole.split(entries)])
+        plans.move("all_gather", part, whole, counts=[share.nbytes for share in torch.split(whole, entries)])
         for part, whole in ((indices, all_indices), (values, all_values))
     ]
     # The tensor takes over the sum's indices and values, which must then be fit for autograd.

@@ -10,7 +10,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from weftline._errors import AbortedError, Error, TimedOutError
 from weftline.torch._link import Link

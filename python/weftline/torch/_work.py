@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from weftline._errors import AbortedError, TimedOutError
+from weftline.torch._eager import never_compiled
 
 # Whether the thread is running the callbacks of a future.
 _in_callback = threading.local()
@@ -21,6 +22,7 @@ def seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
 
 
+@never_compiled
 class Done(dist.Work):
     """Work that has succeeded. The other sorts derive from it."""
 
@@ -52,6 +54,7 @@ class Done(dist.Work):
         return future
 
 
+@never_compiled
 class Pending(Done):
     """Work that some thread will `finish`."""
 
@@ -179,6 +182,7 @@ class Lane:
             self.run_next()
 
 
+@never_compiled
 class Queued(Pending):
     """A collective in a lane. A thread that waits for it runs it, which saves two changes of thread."""
 
