@@ -58,6 +58,8 @@ def reductions(rank, size):
     for factor in (rank + 0.5, torch.tensor([rank + 0.5], device=DEVICE)):
         dist.all_reduce(tensor := data(rank, 7), dist._make_nccl_premul_sum(factor))
         same(tensor, sum(data(other, 7) * (other + 0.5) for other in range(size)))
+    dist.all_reduce(tensor := data(rank, dtype=torch.bfloat16), dist._make_nccl_premul_sum(empty(1) + 2))
+    same(tensor, total(size) * 2)
     dist.reduce_scatter(part := empty(rank), [data(rank, count) for count in range(size)])
     same(part, total(size, rank))
     for shape in ((), (0,), (1 << 20,)):
@@ -170,7 +172,9 @@ def coalescing(rank, size):
     for tensor in (data(rank, count), strided(data(rank, 3))):
         received = torch.zeros_like(tensor)
         operations = [dist.P2POp(dist.isend, tensor, after), dist.P2POp(dist.irecv, received, before)]
-        for work in dist.batch_isend_irecv(operations):
+        works = dist.batch_isend_irecv(operations)
+        assert len(works) == 2 or DEVICE.type == "cuda"
+        for work in works:
             work.wait()
         same(received, data(before, len(tensor)))
 
@@ -216,21 +220,26 @@ def gloo_rules_for_sends(rank, size):
 
 
 def groups(rank, size):
+    # Older releases split only a group that is bound to a GPU.
+    if dist.group.WORLD.bound_device_id or torch.__version__ >= "2.16":
+        group = dist.split_group(split_ranks=[[0, 2], [1]])
+    else:
+        group = dist.group.WORLD.split_group([1] if rank == 1 else [0, 2])
+    group.allreduce([tensor := data(rank, 3)]).wait()
+    same(tensor, data(1, 3) if rank == 1 else data(0, 3) + data(2, 3))
+    group.shutdown()
+    if torch.__version__ >= "2.16":
+        dist.monitored_barrier()
+    mixed = dist.new_group(backend="cpu:gloo,cuda:weftline")
+    dist.all_reduce(tensor := data(rank, 3), group=mixed)
+    same(tensor, total(size, 3))
+    # This comes last, since PyTorch 2.16 then gives later groups different names on different ranks.
     if rank > 0:
         group = dist.new_group([1, 2], use_local_synchronization=True)
         dist.broadcast(tensor := data(rank, 3), 2, group)
         same(tensor, data(2, 3))
         assert dist.get_backend(group) == group.name() == "weftline"
         dist.destroy_process_group(group)
-    # Older releases split only a group that is bound to a GPU.
-    if dist.group.WORLD.bound_device_id or torch.__version__ >= "2.16":
-        group = dist.split_group(split_ranks=[[0, 2], [1]])
-        dist.monitored_barrier() if torch.__version__ >= "2.16" else None
-    else:
-        group = dist.group.WORLD.split_group([1] if rank == 1 else [0, 2])
-    group.allreduce([tensor := data(rank, 3)]).wait()
-    same(tensor, data(1, 3) if rank == 1 else data(0, 3) + data(2, 3))
-    group.shutdown()
 
 
 def refusals(rank, size):

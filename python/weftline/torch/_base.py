@@ -74,6 +74,18 @@ class _Local(threading.local):
     work: Deferred
 
 
+class _CpuBackend:
+    """A group as its own backend for the CPU. As with Gloo, `batch_isend_irecv` then returns a work for each call."""
+
+    supports_coalescing = False
+
+    def __init__(self, group: "GroupBase") -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
 class GroupBase(dist.ProcessGroup):
     """PyTorch asks some things of a group's backend for a device. This group is its own backend, for both."""
 
@@ -166,7 +178,6 @@ class GroupBase(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
-        atexit.unregister(self._at_exit)
         self._lane.close()
         self._rendezvous.is_closed = True
         self._mailbox.close()
@@ -174,6 +185,7 @@ class GroupBase(dist.ProcessGroup):
             self._cuda.close()
         finally:
             self._cpu.discard()
+        atexit.unregister(self._at_exit)
 
     def abort(self) -> None:
         """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
@@ -225,7 +237,10 @@ class GroupBase(dist.ProcessGroup):
         return 0
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return _CpuBackend(self) if device.type == "cpu" else self
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
 
     @property
     def _device_types(self) -> list[torch.device]:

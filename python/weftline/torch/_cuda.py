@@ -1,5 +1,6 @@
 """Calls on CUDA tensors, with the stream rules of PyTorch's NCCL backend."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -31,6 +32,8 @@ class _Channel:
         self.stream = _cuda.Stream(device)
         # The end of each asynchronous call with its tensors, which the allocator must not reuse before then.
         self.in_flight: deque[tuple[Any, list[Tensor]]] = deque()
+        # The end of the latest call outside a graph. A communicator's calls end in order.
+        self.last_end: Any = None
         self.has_shown_failure = False
 
     def check(self) -> None:
@@ -130,7 +133,7 @@ class Cuda:
             stream.wait_stream(current)
         try:
             # The plan's own buffers belong to the stream that is current here, so they are safe to free at once.
-            with _cuda.stream(stream):
+            with _cuda.stream(stream) if is_async else contextlib.nullcontext():
                 plans.run(plan, channel.link, stream.cuda_stream, timeout)
                 is_capturing = _cuda.is_current_stream_capturing()
         except Error:
@@ -142,7 +145,7 @@ class Cuda:
         held = [*outputs, *inputs] if is_async else []
         if not is_capturing:
             with self._lock:
-                flying = channel.in_flight
+                flying, channel.last_end = channel.in_flight, end
                 while flying and (not flying[0][1] or flying[0][0].query()):
                     flying.popleft()
                 if held:
@@ -170,12 +173,17 @@ class Cuda:
         if self._watchdog is not None:
             self._watchdog.join()
         unseen = None
-        while self._channels:
-            _, channel = self._channels.popitem()
+        for peer, channel in list(self._channels.items()):
+            was_shown = channel.has_shown_failure
+            # Closing would wait too, but Ctrl-C could not end that.
+            with contextlib.suppress(Error):
+                if channel.last_end is not None:
+                    channel.outlast(channel.last_end, None)
+            del self._channels[peer]
             try:
                 channel.link.check(Communicator.close)
             except Error as error:
-                unseen = unseen if channel.has_shown_failure else error
+                unseen = unseen if was_shown else error
         if unseen is not None:
             raise unseen
 

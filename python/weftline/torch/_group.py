@@ -31,6 +31,10 @@ from weftline.torch._work import Done, seconds
 Tensors = Sequence[Tensor]
 
 
+def _op(opts: Any) -> Any:
+    return (dist.AllreduceOptions() if opts is None else opts).reduceOp
+
+
 @never_compiled
 class ProcessGroupWeftline(GroupBase):
     """The group that `init_process_group("weftline")` and `new_group` make."""
@@ -42,7 +46,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is not None and self._all_reduce_directly(tensor, opts):
             return Done(tensors)
         if tensor.is_sparse:
-            require(opts is None or opts.reduceOp.op == dist.ReduceOp.SUM, "sparse tensors can only be summed")
+            require(OPERATORS.get(_op(opts).op) == "sum", "sparse tensors can only be summed")
             return self._submit(sparse_sum(tensor, self._size), [tensor], [], opts)
         tensor = dense(tensor)
         return self._submit(self._reduction(opts, tensor).all_reduce(tensor), [tensor], [], opts)
@@ -178,10 +182,10 @@ class ProcessGroupWeftline(GroupBase):
             require(0 <= peer < self._size, f"the group has no rank {peer}")
             if device == CPU:
                 work = (self._mailbox.send if is_send else self._mailbox.receive)(tensor, peer, tag)
-                if batch is None:
-                    return work
-                batch.transfers.append(work)
-                return self._count_in(batch)
+                if batch is not None:
+                    batch.transfers.append(work)
+                    self._count_in(batch)
+                return work
         except BaseException:
             # The exception ends the caller's batch too.
             self._local.batch = None
@@ -201,7 +205,7 @@ class ProcessGroupWeftline(GroupBase):
         return getattr(dist.ProcessGroup, name)(self, *given, **named)
 
     def _reduction(self, opts: Any, tensor: Tensor) -> Reduction:
-        return Reduction(dist.ReduceOp.SUM if opts is None else opts.reduceOp, tensor.dtype, self._rank, self._size)
+        return Reduction(_op(opts), tensor.dtype, self._rank, self._size)
 
     def _root(self, opts: Any) -> int:
         root: int = 0 if opts is None else opts.rootRank

@@ -51,12 +51,11 @@ class Reduction:
 
     def __init__(self, op: Any, dtype: torch.dtype, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        kind = getattr(op, "op", op)
-        name = kind.name
+        name = op.op.name
         self._factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
         self._dtype = _WIDER.get(dtype, dtype)
         self._type = TYPES.get(dtype.to_real() if dtype.is_complex else self._dtype, "")
-        self._operator = _ON_BOOLS.get(name, "") if dtype == torch.bool else OPERATORS.get(kind, "")
+        self._operator = _ON_BOOLS.get(name, "") if dtype == torch.bool else OPERATORS.get(op.op, "")
         is_integral = not (dtype.is_floating_point or dtype.is_complex)
         if self._factor is not None and not is_integral:
             self._operator = "sum"
@@ -89,7 +88,7 @@ class Reduction:
             return
         source = plans.readable(input).to(self._dtype)
         if isinstance(self._factor, Tensor):
-            source = source * self._factor.to(source.device).reshape(())
+            source = source * self._factor.to(source.device, source.dtype).reshape(())
         elif self._factor is not None:
             source = source * self._factor
         if output is None:

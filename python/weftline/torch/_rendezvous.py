@@ -4,13 +4,15 @@ Every wait polls. A blocking wait would keep other threads from the store, and w
 rank.
 """
 
+import contextlib
 import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch._C._distributed_c10d import Store
+from torch.distributed import DistError
 
 from weftline._errors import AbortedError, Error, TimedOutError
 from weftline.torch._link import Link
@@ -40,6 +42,7 @@ class Rendezvous:
         self.is_closed = False
         self._session = secrets.token_hex(16) if rank == 0 else self._learn_session()
         self._answered = 0
+        self._announced: set[str] = set()
         self.cpu = self._meet("cpu", range(len(ranks)), None, timeout, self._answer_tickets)
 
     def connect(
@@ -56,10 +59,26 @@ class Rendezvous:
             check()
             self.check_members(members)
 
-        return self._meet(name, members, cuda_device, timeout, tend)
+        with self._blaming_the_lost(members):
+            return self._meet(name, members, cuda_device, timeout, tend)
 
     def has_arrived(self, name: str, member: int) -> bool:
-        return self.store.check([f"{self._session}/{name}/{member}"])
+        with self._blaming_the_lost([member]):
+            return self.store.check([f"{self._session}/{name}/{member}"])
+
+    @contextlib.contextmanager
+    def _blaming_the_lost(self, members: Sequence[int]) -> Iterator[None]:
+        """Without a launcher rank 0 serves the store, so a broken store is often the first sign of a lost rank."""
+
+        def raise_if_lost() -> bool:
+            self.check_members([*members, 0])
+            return False
+
+        try:
+            yield
+        except DistError:
+            poll(raise_if_lost, 1)
+            raise
 
     def check_members(self, members: Sequence[int]) -> None:
         if self.is_closed:
@@ -88,8 +107,11 @@ class Rendezvous:
     ) -> Link:
         """The first member makes the id only once all have arrived, so that nobody waits long where it cannot poll."""
         store, prefix, is_first = self.store, f"{self._session}/{name}", self.rank == members[0]
-        store.set(f"{prefix}/{self.rank}", "")
-        store.add(f"{prefix}/arrived", 1)
+        # A call that was interrupted or timed out may be made again, and its rank must not count twice.
+        if name not in self._announced:
+            self._announced.add(name)
+            store.set(f"{prefix}/{self.rank}", "")
+            store.add(f"{prefix}/arrived", 1)
 
         def is_ready() -> bool:
             if store.add(f"{prefix}/arrived", 0) >= len(members) if is_first else store.check([f"{prefix}/id"]):
@@ -98,7 +120,7 @@ class Rendezvous:
             return False
 
         if not poll(is_ready, timeout):
-            late = [member for member in members if not self.has_arrived(name, member)]
+            late = [member for member in members if not store.check([f"{prefix}/{member}"])]
             raise self._overdue(late or [members[0]], timeout)
         if is_first:
             try:

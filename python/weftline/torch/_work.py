@@ -129,8 +129,8 @@ class Lane:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_closed = False
-        # Held while a task runs.
-        self.turn = threading.Lock()
+        # Held while a task runs. A signal handler may run within the task's wait, and must not block on it.
+        self.turn: Any = threading.RLock()
 
     def push(self, task: Callable[[], None], work: Pending) -> None:
         """Queues the task, whose end finishes `work`."""
@@ -170,7 +170,8 @@ class Lane:
         with self._changed:
             self._is_closed = True
             self._changed.notify()
-        if self._thread is not None and self._thread is not threading.current_thread():
+        # A future's callback or a signal handler would wait for itself.
+        if self._thread is not None and self._thread is not threading.current_thread() and not self.turn._is_owned():
             self._thread.join()
 
     def _serve(self) -> None:

@@ -161,6 +161,12 @@ fn a_rank_that_drops_its_communicator_is_named(suite: &Suite) -> Outcome {
         let mut world = endless(setup.clone()).connect();
         let buffers = world.buffers::<u8>(1);
         drop(world.players.pop());
+        for Player { communicator, .. } in &world.players {
+            assert!(eventually(suite, || communicator.peer_status(2).is_err()));
+            assert_error(communicator.peer_status(2), ErrorKind::PeerLost, &["rank 2", "dropped"]);
+            assert_error(communicator.peer_status(3), ErrorKind::InvalidArgument, &["no rank 3"]);
+            assert_eq!((communicator.peer_status(1), communicator.status()), (Ok(()), Ok(())));
+        }
         world.each(|player| {
             let buffer = &mut *buffers.of(player);
             let operation = if receives {
