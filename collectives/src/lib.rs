@@ -78,7 +78,7 @@ pub use call::{
     Scale,
 };
 pub use communicator::{Communicator, Group};
-pub use completion::Completion;
+pub use completion::{Completion, interruptible};
 pub use config::{Config, Features, Membership};
 pub use job_status::{JobStatus, RankState, RankStatus};
 pub use memory::{

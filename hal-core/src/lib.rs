@@ -20,6 +20,7 @@ mod device;
 mod error;
 pub mod exec;
 mod fp8;
+pub mod interrupt;
 pub mod links;
 pub mod memory;
 mod names;

@@ -1,6 +1,7 @@
 //! `weftline._native`, the native half of the Python package. `docs/python.md` describes the package.
 
 mod error;
+mod interpreter;
 mod torch;
 
 use pyo3::prelude::*;

@@ -57,7 +57,7 @@ pub use weftline_collectives::{
     ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, MAX_RANKS, MemoryHolding, MemoryLocation,
     MemoryPurpose, MemoryUsage, Model, Operation, RankState, RankStatus, RawRegion, RecordedCall, Reduction,
     Region, Registration, Report, RmsNorm, STATUS_SOCKET_PREFIX, Scale, UniqueId, Window, WindowHandle,
-    explain, tuning,
+    explain, interruptible, tuning,
 };
 pub use weftline_hal_core::{
     Address, Algorithm, Bytes, Collective, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Operator,

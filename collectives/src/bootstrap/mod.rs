@@ -35,7 +35,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weftline_hal_core::{Error, ErrorKind, Rank, Result};
+use weftline_hal_core::{Error, ErrorKind, Rank, Result, interrupt};
 use weftline_hal_support::auth;
 use weftline_hal_support::clock::Moment;
 use weftline_hal_support::sockets::{self, Ports, Scope};
@@ -202,7 +202,7 @@ impl Bootstrap {
             me,
             bound,
             verdicts,
-            watch,
+            watch: &|| interrupt::check().and_then(|()| watch()),
             began,
             deadline,
             has_warned: false,
@@ -395,7 +395,10 @@ impl Bootstrap {
         let values = loop {
             match answer.recv_timeout(Duration::from_millis(100)) {
                 Ok(values) => break values?,
-                Err(mpsc::RecvTimeoutError::Timeout) => probe.iter_mut().try_for_each(|probe| probe())?,
+                Err(mpsc::RecvTimeoutError::Timeout) => {
+                    interrupt::check().inspect_err(|error| self.fail(error.clone()))?;
+                    probe.iter_mut().try_for_each(|probe| probe())?
+                }
                 Err(_) => return Err(Error::new(ErrorKind::Aborted, "the bootstrap thread has ended")),
             }
         };

@@ -1,5 +1,6 @@
 //! Work that goes on after the call that started it has returned.
 
+mod interrupt;
 mod poller;
 
 use std::pin::Pin;
@@ -8,7 +9,9 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use weftline_hal_core::{Result, Stream};
+use weftline_hal_support::wait::outlasts;
 
+pub use self::interrupt::interruptible;
 use crate::communicator::Communicator;
 use crate::sync::lock;
 
@@ -79,6 +82,11 @@ impl<T> Promise<T> {
     }
 }
 
+/// An interruption aborts the communicator, and the wait goes on until the device has let go of the buffers.
+fn heed_interruption() {
+    let _ = weftline_hal_core::interrupt::check();
+}
+
 impl<T> Completion<T> {
     /// Whether the work has ended, in success or failure. This never waits.
     pub fn is_done(&self) -> bool {
@@ -89,6 +97,7 @@ impl<T> Completion<T> {
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let start = Instant::now();
         while !self.is_done() {
+            heed_interruption();
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return false };
             let nap = if self.0.probe.is_some() { poller::pause(start).min(left) } else { left };
             let state = self.0.filled.wait_timeout_while(lock(&self.0.state), nap, |state| !state.is_done);
@@ -145,6 +154,17 @@ impl Communicator {
             Err(error) => Some(Err(error)),
         };
         Ok(Completion(Promise::new(Some(Box::new(probe)))))
+    }
+
+    /// Waits until all queued calls and replays have ended, on whichever streams, and returns [`Self::work_status`]. It
+    /// is an error if the backend cannot tell when that is.
+    pub fn wait_until_idle(&self) -> Result<()> {
+        self.reports_idle.clone()?;
+        outlasts(Duration::MAX, || {
+            heed_interruption();
+            !self.is_blocking && self.session().is_idle() == Ok(false)
+        });
+        self.work_status()
     }
 
     /// Runs `work` on a thread of the communicator's own, after the work that was spawned before. This is

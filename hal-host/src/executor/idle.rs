@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use weftline_hal_core::exec::Batch;
+use weftline_hal_core::interrupt;
 
 use super::worker::Worker;
 use super::{HostSession, doorbell};
@@ -86,6 +87,8 @@ impl<'a> Idle<'a> {
             return;
         }
 
+        // An interruption aborts the communicator, which the workers see in its status.
+        let _ = interrupt::check();
         let Some(session) = workers.first().and_then(|worker| HostSession::of(&batches[worker.batch])) else {
             return;
         };
