@@ -14,6 +14,7 @@ use weftline::{Builder, Error, ErrorKind, Group, Result, Stream, UniqueId};
 
 use self::call::Call;
 use crate::error::Outcome;
+use crate::interpreter;
 
 const NAME: &str = "weftline.torch._native";
 
@@ -74,7 +75,7 @@ impl Communicator {
             builder = builder.hold(seconds(hold)?);
         }
         let builder = builder.timeout(seconds(timeout)?);
-        let communicator = py.detach(|| builder.connect(id, rank, size))?;
+        let communicator = interpreter::wait(py, &[], || builder.connect(id, rank, size))??;
         Ok(Self { leaver: Box::new(communicator.leaver()), open: Mutex::new(Some(Arc::new(communicator))) })
     }
 
@@ -89,7 +90,7 @@ impl Communicator {
             Ok::<_, Error>(timeout.into_iter().fold(operation, weftline::Operation::timeout))
         };
         // SAFETY: the stream is PyTorch's current one on the communicator's device, and the buffers are as above.
-        Ok(py.detach(|| unsafe {
+        Ok(interpreter::wait(py, &[&communicator], || unsafe {
             if let [call] = &calls[..] {
                 return communicator.enqueue(operation(call)?, stream);
             }
@@ -98,7 +99,11 @@ impl Communicator {
                 group.add_on(&communicator, operation(call)?, stream);
             }
             group.enqueue()
-        })?)
+        })??)
+    }
+
+    fn network(&self) -> Outcome<Option<String>> {
+        Ok(self.get()?.network().map(str::to_owned))
     }
 
     fn work_status(&self) -> Outcome {

@@ -62,7 +62,7 @@ def reductions(rank, size):
     same(tensor, total(size) * 2)
     dist.reduce_scatter(part := empty(rank), [data(rank, count) for count in range(size)])
     same(part, total(size, rank))
-    for shape in ((), (0,), (1 << 20,)):
+    for shape in ((), (0,), (1 << 18,), (1000003,)):
         dist.all_reduce(tensor := data(rank, *shape))
         same(tensor, total(size, *shape))
     dist.all_reduce(tensor := (data(rank, 6, 2) * rank).to_sparse(1))

@@ -82,6 +82,16 @@ def late_and_disagreeing_ranks(rank, size):
     dist.barrier()
 
 
+def long_calls_that_disagree(rank, size):
+    """Over TCP, these are divided into parts, of which one matches the other rank's call."""
+    for counts in ((1 << 18, (1 << 18) + 1), (1 << 18, 1 << 19), (1 << 17, 1 << 18)):
+        group = dist.new_group()
+        for count in (counts[rank], 1):
+            with raises(MismatchError):
+                dist.all_reduce(torch.ones(count), group=group)
+        dist.barrier()
+
+
 def the_groups_timeout(rank, size):
     group = dist.new_group(timeout=timedelta(seconds=3))
     if rank == 0:
@@ -147,5 +157,6 @@ if __name__ == "__main__":
     else:
         run(a_lost_rank_is_named, 3, killed=[2])
         run(late_and_disagreeing_ranks, 3)
+        run(long_calls_that_disagree, 2)
         run(the_groups_timeout, 2)
         run(ctrl_c_ends_a_wait, 2)

@@ -37,8 +37,14 @@ def python(tmp_path):
     return run
 
 
-def test_every_call(python):
-    assert "ok calls" in python("calls.py")
+# With one rank to a host, two cores are enough for long calls to be divided between two threads.
+TCP = {"WEFTLINE_DISABLE": "shm,p2p", "WEFTLINE_NET": "tcp", "LOCAL_WORLD_SIZE": "1"}
+EITHER_WAY = pytest.mark.parametrize("variables", [{}, TCP], ids=["shared_memory", "tcp"])
+
+
+@EITHER_WAY
+def test_every_call(python, variables):
+    assert "ok calls" in python("calls.py", **variables)
 
 
 def test_training_with_detailed_debugging(python):
@@ -46,19 +52,15 @@ def test_training_with_detailed_debugging(python):
     assert "ok training" in python("training.py", "--ranks", "4", *styles, TORCH_DISTRIBUTED_DEBUG="DETAIL")
 
 
-def test_failures(python):
-    assert "ok ctrl_c_ends_a_wait" in python("failures.py")
+@EITHER_WAY
+def test_failures(python, variables):
+    assert "ok ctrl_c_ends_a_wait" in python("failures.py", **variables)
 
 
 def test_torchrun_restarts_and_exit(python):
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--max-restarts=1"]
     output = python("-m", "torch.distributed.run", *options, "--nproc-per-node=2", "restarts.py")
     assert "the first attempt fails" in output and "the sum is 4.0" in output
-
-
-@pytest.mark.slow
-def test_every_call_over_tcp(python):
-    assert "ok calls" in python("calls.py", WEFTLINE_DISABLE="shm,p2p", WEFTLINE_NET="tcp")
 
 
 @pytest.mark.slow

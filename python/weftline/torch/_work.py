@@ -15,11 +15,12 @@ from weftline.torch._eager import never_compiled
 
 # Whether the thread is running the callbacks of a future.
 _in_callback = threading.local()
+_ZERO = timedelta(0)
 
 
 def seconds(timeout: timedelta | None) -> float | None:
     """PyTorch writes "not given" as zero or less."""
-    return timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
+    return timeout.total_seconds() if timeout is not None and timeout > _ZERO else None
 
 
 @never_compiled
