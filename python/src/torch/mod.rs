@@ -83,7 +83,8 @@ impl Communicator {
     fn issue(&self, py: Python<'_>, calls: Vec<Call>, stream: usize, timeout: Option<f64>) -> Outcome {
         let (communicator, stream) = (self.get()?, Stream(stream as _));
         // An infinite timeout is none at all.
-        let timeout = timeout.map(|limit| limit.is_finite().then(|| seconds(limit)).transpose()).transpose()?;
+        let timeout =
+            timeout.map(|limit| limit.is_finite().then(|| seconds(limit)).transpose()).transpose()?;
         let operation = |call| {
             // SAFETY: the package gives the addresses of tensors, which it keeps alive until the calls have ended.
             let operation = unsafe { Call::operation(call) }?;

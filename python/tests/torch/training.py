@@ -46,7 +46,8 @@ def train(model, share=lambda batch: batch, backward=None):
 
 def compare(model, expected):
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
-        torch.testing.assert_close(ours.full_tensor() if isinstance(ours, DTensor) else ours, theirs, rtol=0, atol=1e-12)
+        whole = ours.full_tensor() if isinstance(ours, DTensor) else ours
+        torch.testing.assert_close(whole, theirs, rtol=0, atol=1e-12)
 
 
 def ddp(rank, size, expected):

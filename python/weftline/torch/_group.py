@@ -52,7 +52,7 @@ class ProcessGroupWeftline(GroupBase):
         return self._submit(self._reduction(opts, tensor).all_reduce(tensor), [tensor], [], opts)
 
     def _all_reduce_directly(self, tensor: Tensor, opts: Any) -> bool:
-        """Runs a blocking all-reduce on the CPU that needs no plan, since a short one takes less time than making it."""
+        """Runs a blocking all-reduce on the CPU that needs no plan. A short one takes less time than a plan."""
         if opts.asyncOp or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
             return False
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
