@@ -12,6 +12,7 @@ mod error;
 mod interpreter;
 mod logs;
 mod member;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -28,5 +29,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect_all, module)?)?;
     module.add_function(wrap_pyfunction!(connect::unique_id, module)?)?;
+    torch::register(module)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }
