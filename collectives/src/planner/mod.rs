@@ -61,6 +61,8 @@ pub(crate) struct CallShape {
     pub width: u32,
     /// The length of a row, if an all-reduce ends in RMSNorm.
     pub row: Option<Count>,
+    /// The algorithm, if the call names its own.
+    pub algorithm: Option<Algorithm>,
 }
 
 impl CallShape {
@@ -77,6 +79,7 @@ impl CallShape {
             calls: 1,
             width: u32::MAX,
             row: None,
+            algorithm: None,
         }
     }
 }

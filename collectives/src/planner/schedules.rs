@@ -65,8 +65,13 @@ impl ScheduleWriter {
         }
 
         let pinned = self.pinned.filter(|_| shape.collective != Collective::Barrier);
-        let choice =
-            pinned.map_or_else(|| selector.choose(shape), |pinned| selector.as_candidate(pinned, shape))?;
+        let choice = match (shape.algorithm, pinned) {
+            (Some(named), _) => selector.best_of(named, shape).map_err(|why| {
+                Error::unsupported(format!("the {named} algorithm cannot serve this call: {why}"))
+            }),
+            (None, Some(pinned)) => selector.as_candidate(pinned, shape),
+            (None, None) => selector.choose(shape),
+        }?;
         let Choice { algorithm, arrangement, request, outline, sizing, .. } = choice;
         let Sizing { protocol, pieces, chunk, predicted_us } = sizing;
         let staged = self.route(PlanKey::Staged(arrangement, request, protocol), chunk, data_type, || {
