@@ -49,6 +49,10 @@ impl Handler for Dispatcher {
                 let windows = self.windows.clone();
                 return self.answer_later(reply, move || encode(&windows.close_gates(from, &numbers)?));
             }
+            Ok(Query::Meet(number, counters)) => {
+                let windows = self.windows.clone();
+                return self.answer_later(reply, move || encode(&windows.meet(from, number, counters)?));
+            }
             Ok(Query::Waiting) => {
                 let failure = self.health.check().err().filter(|error| error.peer().is_some());
                 encode(&self.health.stalls.answer(self.health.recorder.last(), failure))

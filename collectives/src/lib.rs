@@ -81,8 +81,8 @@ pub use completion::Completion;
 pub use config::{Config, Features, Membership};
 pub use job_status::{JobStatus, RankState, RankStatus};
 pub use memory::{
-    Buffer, ExpertShape, Experts, MemoryHolding, MemoryLocation, MemoryPurpose, MemoryUsage, RawRegion,
-    Region, Registration, Window, WindowHandle,
+    Buffer, ExpertShape, Experts, LazyWindow, MemoryHolding, MemoryLocation, MemoryPurpose, MemoryUsage,
+    RawRegion, Region, Registration, Window, WindowHandle,
 };
 pub use planner::Algorithms;
 pub use recorder::{RecordedCall, Report};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weftline_hal_core::exec::queue::Stamp;
-use weftline_hal_core::{Error, Rank, Result};
+use weftline_hal_core::{Bytes, Error, Rank, Result};
 
 use crate::bootstrap::{Bootstrap, Directory, Fate, UniqueId};
 
@@ -52,6 +52,27 @@ pub(crate) enum Query {
     Invite(Result<Invitation>),
     /// Asks the peer to put no more into the asker's windows of these numbers, and whether its last put has landed.
     CloseGates(Vec<u64>),
+    /// Asks for the peer's side of the lazy window with this number, and brings the asker's [`WindowSide::counters`].
+    Meet(u64, Result<u64>),
+}
+
+/// One rank's side of a lazy window.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct WindowSide {
+    pub size: Bytes,
+    pub signals: usize,
+    /// The number under which the rank has shared the data with its link domain, or why it could not.
+    pub data: Result<u64>,
+    /// The same for the window's counters.
+    pub counters: Result<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum WindowAnswer {
+    NotYet,
+    Open(WindowSide),
+    /// The rank has dropped the window, or failed to open it.
+    Closed,
 }
 
 /// Where a rank stands in a shrink.

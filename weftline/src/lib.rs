@@ -54,10 +54,10 @@ pub use networks::networks;
 pub use registry::{load_plugin, plugin_paths, register_backend, register_provider};
 pub use weftline_collectives::{
     Algorithms, AllToAllLayout, Block, Buffer, Buffers, Communicator, Completion, DeviceCounts, ExpertIndex,
-    ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, MAX_RANKS, MemoryHolding, MemoryLocation,
-    MemoryPurpose, MemoryUsage, Model, Operation, RankState, RankStatus, RawRegion, RecordedCall, Reduction,
-    Region, Registration, Report, RmsNorm, STATUS_SOCKET_PREFIX, Scale, UniqueId, Window, WindowHandle,
-    explain, tuning,
+    ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, LazyWindow, MAX_RANKS, MemoryHolding,
+    MemoryLocation, MemoryPurpose, MemoryUsage, Model, Operation, RankState, RankStatus, RawRegion,
+    RecordedCall, Reduction, Region, Registration, Report, RmsNorm, STATUS_SOCKET_PREFIX, Scale, UniqueId,
+    Window, WindowHandle, explain, tuning,
 };
 pub use weftline_hal_core::{
     Address, Algorithm, Bytes, Collective, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, Operator,

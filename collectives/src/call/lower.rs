@@ -18,6 +18,7 @@ use super::fuse::{self, Checked};
 use super::offer::{offer_buffers, offer_symmetric_buffers};
 use super::operation::{Deadline, Kind, Operation, Reduction};
 use super::routed::Launches;
+use super::steering::Steering;
 use super::transfers::Lists;
 use super::work_list::{Track, WorkList};
 use crate::digest::digest;
@@ -144,11 +145,13 @@ impl LaunchBuilder {
             kind: Kind::Collective { collective, reduction, root, division: Division::Even },
             ref buffers,
             deadline,
+            steering,
         } = *operation
         else {
             return false;
         };
         let is_alike = self.repeat_key == Some(RepeatKey::new(collective, reduction, root, buffers))
+            && !steering.is_set()
             && (!self.has_direct_plan || lock(&caller.memory.registry).is_empty());
         let (true, [Work { call, .. }]) = (is_alike, self.work_list.as_mut_slice()) else { return false };
         let sides = caller.sides(collective, root, Division::Even, buffers, &mut Vec::new());
@@ -211,10 +214,10 @@ impl LaunchBuilder {
             position.weight += weight(operation, caller);
         }
 
-        for operation @ &Operation { ref kind, ref buffers, deadline } in operations {
+        for operation @ &Operation { ref kind, ref buffers, deadline, steering } in operations {
             let (outcome, name) = match *kind {
                 Kind::Collective { collective, reduction, root, division } => {
-                    let call = (collective, reduction, root, division, deadline);
+                    let call = (collective, reduction, root, division, deadline, steering);
                     (
                         self.collective(caller, call, buffers, weight(operation, caller), &mut position),
                         collective.name(),
@@ -250,12 +253,13 @@ impl LaunchBuilder {
     fn collective(
         &mut self,
         caller: &Caller<'_>,
-        (collective, reduction, root, division, deadline): (
+        (collective, reduction, root, division, deadline, steering): (
             Collective,
             Reduction,
             Rank,
             Division<'_>,
             Deadline,
+            Steering,
         ),
         buffers: &Buffers<'_>,
         weight: u128,
@@ -275,14 +279,14 @@ impl LaunchBuilder {
         let (call, channels) = (Checked { shape, sides, weight, deadline }, caller.geometry.channels);
 
         // Calls that have a channel each run side by side, handshakes and all.
-        let fuses = position.of > channels.into() && caller.size > 1 && call.may_fuse();
+        let fuses = position.of > channels.into() && caller.size > 1 && call.may_fuse() && !steering.is_set();
         if !fuses || self.waiting.first().is_some_and(|first| !first.is_like(&call)) {
             self.fuse_waiting(caller, position)?;
         }
         if !fuses {
-            let is_direct = self.alone(caller, &call, (scalar, division, spans), position)?;
-            position.repeat_key =
-                (!uneven && !is_direct).then(|| RepeatKey::new(collective, reduction, root, buffers));
+            let is_direct = self.alone(caller, &call, (scalar, division, spans, steering), position)?;
+            position.repeat_key = (!uneven && !is_direct && !steering.is_set())
+                .then(|| RepeatKey::new(collective, reduction, root, buffers));
             return Ok(());
         }
         self.waiting.push(call);
@@ -298,10 +302,13 @@ impl LaunchBuilder {
         &mut self,
         caller: &Caller<'_>,
         Checked { shape, sides, weight, deadline }: &Checked,
-        (scalar, division, mut spans): (Scalar, Division<'_>, Vec<Span>),
+        (scalar, division, mut spans, steering): (Scalar, Division<'_>, Vec<Span>, Steering),
         position: &mut GroupPosition,
     ) -> Result<bool> {
-        let shape = CallShape { width: position.width(*weight, caller.geometry.channels), ..*shape };
+        let mut shape = CallShape { width: position.width(*weight, caller.geometry.channels), ..*shape };
+        if steering.is_set() {
+            shape = steering.apply(&mut self.planner, shape)?;
+        }
         let schedule = self.planner.collective(&shape)?;
         self.predicted_us = self.predicted_us.max(schedule.predicted_us);
         self.has_direct_plan = schedule.direct.is_some();
@@ -354,7 +361,12 @@ impl LaunchBuilder {
     fn fuse(&mut self, caller: &Caller<'_>, calls: &[Checked], position: &mut GroupPosition) -> Result<()> {
         if let [call] = calls {
             return self
-                .alone(caller, call, (Scalar::Bits(0), Division::Even, Vec::new()), position)
+                .alone(
+                    caller,
+                    call,
+                    (Scalar::Bits(0), Division::Even, Vec::new(), Steering::default()),
+                    position,
+                )
                 .map(drop);
         }
         let shape = fuse::shape(calls, position.width(fuse::weight(calls), caller.geometry.channels));

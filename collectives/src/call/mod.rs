@@ -14,6 +14,7 @@ mod operand;
 mod operation;
 mod pairs;
 mod routed;
+mod steering;
 mod summary;
 mod transfers;
 mod work_list;

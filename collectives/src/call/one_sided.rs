@@ -29,8 +29,18 @@ impl LaunchBuilder {
         if Weak::as_ptr(&window.windows) != Arc::as_ptr(&caller.memory.windows) {
             return Err(Error::invalid("the window belongs to another communicator"));
         }
+        // A wait uses only this rank's side.
+        let owner = if matches!(action, OneSided::Wait { .. }) { caller.rank } else { peer };
+        let (len, signals) = window.reach(caller.rank, owner)?;
+        if let OneSided::Signal(index) | OneSided::Wait { index, .. } = action
+            && index >= signals
+        {
+            return Err(Error::invalid(format!(
+                "{owner} has {signals} signals, and so none with index {index}"
+            )));
+        }
         let (data_type, data, view) = (buffers.data_type, buffers.input, window.view(caller.rank, peer));
-        let mut work = match (action, view) {
+        let work = match (action, view) {
             (OneSided::Get(selection), _) => {
                 return self.transfer(
                     caller,
@@ -45,7 +55,7 @@ impl LaunchBuilder {
             }
             (OneSided::Put(Selection::From(offset)), _) => {
                 caller.check_side("data", data, buffers)?;
-                check_range(window, offset, data.count)?;
+                check_range(len, offset, data.count)?;
                 match view {
                     Some((start, _)) => {
                         let offset = Count(offset).bytes(data_type);
@@ -63,27 +73,38 @@ impl LaunchBuilder {
                     None => self.message(Collective::Put, window, peer, data_type, data, Count(offset))?,
                 }
             }
-            (OneSided::Signal, None) => {
-                self.message(Collective::Signal, window, peer, data_type, data, Count(0))?
+            (OneSided::Signal(index), None) => {
+                self.message(Collective::Signal, window, peer, data_type, data, Count(index))?
             }
-            (OneSided::Signal, Some((_, arrived))) => {
-                self.counter_work(None, peer, window.counter(Counter::Sent, peer), arrived)
+            (OneSided::Signal(index), Some((_, counters))) => {
+                let arrived = counters + window.layout.counter(Counter::Arrived, index, caller.rank);
+                self.counter_work(None, peer, window.counter(Counter::Sent, index, peer), arrived)
             }
-            (OneSided::Wait, _) => {
-                let writer = view.map(|_| caller.topology.local_rank(peer));
+            (OneSided::Wait { index, count }, _) => {
+                let is_linked = peer == caller.rank || caller.topology.are_linked(caller.rank, peer);
+                let writer = is_linked.then(|| caller.topology.local_rank(peer));
                 let [awaited, arrived] =
-                    [Counter::Awaited, Counter::Arrived].map(|table| window.counter(table, peer));
-                let work = self.counter_work(Some(writer), peer, awaited, arrived);
-                if writer.is_none() {
-                    window.target.expect(peer, &work.call.signature);
+                    [Counter::Awaited, Counter::Arrived].map(|table| window.counter(table, index, peer));
+                window.announce(&caller.memory.windows);
+                // These all have the first channel, so one worker runs them in turn.
+                for _ in 0..count.get() {
+                    let work = self.counter_work(Some(writer), peer, awaited, arrived);
+                    if !is_linked {
+                        window.target.expect(peer, index, &work.call.signature);
+                    }
+                    self.push_one_sided(window, deadline, work);
                 }
-                work
+                return Ok(());
             }
         };
+        self.push_one_sided(window, deadline, work);
+        Ok(())
+    }
+
+    pub(super) fn push_one_sided(&mut self, window: &Arc<WindowState>, deadline: Deadline, mut work: Work) {
         work.keep[0] = Some(window.clone());
         deadline.apply(&mut work.call);
         self.work_list.push(Track::Local, work);
-        Ok(())
     }
 
     /// A put or a signal for the proxy of a peer on the network.
@@ -132,9 +153,8 @@ impl LaunchBuilder {
     }
 }
 
-pub(super) fn check_range(window: &WindowState, offset: usize, Count(count): Count) -> Result<()> {
-    if offset.checked_add(count).is_none_or(|end| end > window.len) {
-        let len = window.len;
+pub(super) fn check_range(len: usize, offset: usize, Count(count): Count) -> Result<()> {
+    if offset.checked_add(count).is_none_or(|end| end > len) {
         return Err(Error::invalid(format!("{count} elements from offset {offset} do not fit in {len}")));
     }
     Ok(())

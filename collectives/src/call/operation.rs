@@ -1,5 +1,6 @@
 //! Operations as data. Every call, alone or in a group, is one of these.
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use weftline_hal_core::{Address, Collective, DataType, Element, Operator, Rank};
 use super::division::{AllToAllLayout, Division};
 use super::norm::NormArguments;
 use super::routed::Routed;
+use super::steering::Steering;
 use super::transfers::Selection;
 use super::{Block, Buffers};
 use crate::bootstrap::FOR_EVER;
-use crate::memory::{Region, Window, WindowState};
+use crate::memory::{LazyWindow, Region, Window, WindowState};
 
 /// How the ranks' elements combine: an [`Operator`], with a factor if it needs one.
 #[derive(Clone, Copy, Debug)]
@@ -65,8 +67,12 @@ pub(super) enum Kind<'a> {
 pub(super) enum OneSided<'a> {
     Put(Selection<'a>),
     Get(Selection<'a>),
-    Signal,
-    Wait,
+    /// The signal with this index.
+    Signal(usize),
+    Wait {
+        index: usize,
+        count: NonZeroU16,
+    },
 }
 
 /// How long an operation's waits may last. Calls that share a plan get the least of theirs.
@@ -97,11 +103,12 @@ pub struct Operation<'a> {
     pub(super) kind: Kind<'a>,
     pub(super) buffers: Buffers<'a>,
     pub(super) deadline: Deadline,
+    pub(super) steering: Steering,
 }
 
 impl<'a> Operation<'a> {
     pub(super) fn new(kind: Kind<'a>, buffers: Buffers<'a>) -> Self {
-        Self { kind, buffers, deadline: Deadline::Usual }
+        Self { kind, buffers, deadline: Deadline::Usual, steering: Steering::default() }
     }
 
     /// Gives the operation a timeout of its own, in place of the communicator's. With `None` it waits for as long as
@@ -139,7 +146,7 @@ impl<'a> Operation<'a> {
 
     /// Whether the operation is a signal or a wait, whose point is its order among others.
     pub(crate) fn is_ordering(&self) -> bool {
-        matches!(self.kind, Kind::OneSided { action: OneSided::Signal | OneSided::Wait, .. })
+        matches!(self.kind, Kind::OneSided { action: OneSided::Signal(_) | OneSided::Wait { .. }, .. })
     }
 
     /// Whether the operation takes several launches, because its counts are in device memory.
@@ -345,11 +352,44 @@ impl<'a> Operation<'a> {
 
     /// Signals `peer` through the window, after this rank's earlier puts to it and gets from it.
     pub fn signal<T>(window: &'a Window<T>, peer: impl Into<Rank>) -> Self {
-        Self::one_sided(&window.state, peer.into(), OneSided::Signal, Buffers::NONE)
+        Self::one_sided(&window.state, peer.into(), OneSided::Signal(0), Buffers::NONE)
     }
 
     /// Waits for the next signal from `peer` through the window. Signals are counted, so none is missed.
     pub fn wait<T>(window: &'a Window<T>, peer: impl Into<Rank>) -> Self {
-        Self::one_sided(&window.state, peer.into(), OneSided::Wait, Buffers::NONE)
+        Self::one_sided(
+            &window.state,
+            peer.into(),
+            OneSided::Wait { index: 0, count: NonZeroU16::MIN },
+            Buffers::NONE,
+        )
+    }
+}
+
+/// These keep their order with each other, and with the one-sided operations on all the communicator's other windows.
+impl LazyWindow {
+    /// Like [`Operation::put`], in bytes.
+    pub fn put<'a>(
+        &'a self,
+        data: &'a (impl Region<Element = u8> + ?Sized),
+        peer: impl Into<Rank>,
+        offset: usize,
+    ) -> Operation<'a> {
+        Operation::one_sided(
+            &self.state,
+            peer.into(),
+            OneSided::Put(Selection::From(offset)),
+            Buffers::input(data),
+        )
+    }
+
+    /// Like [`Operation::signal`], with the window's signal number `index`.
+    pub fn signal(&self, peer: impl Into<Rank>, index: usize) -> Operation<'_> {
+        Operation::one_sided(&self.state, peer.into(), OneSided::Signal(index), Buffers::NONE)
+    }
+
+    /// Waits, in one launch, until `peer` has sent the signal `index` another `count` times.
+    pub fn wait(&self, peer: impl Into<Rank>, index: usize, count: NonZeroU16) -> Operation<'_> {
+        Operation::one_sided(&self.state, peer.into(), OneSided::Wait { index, count }, Buffers::NONE)
     }
 }

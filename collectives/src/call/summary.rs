@@ -35,8 +35,8 @@ impl Operation<'_> {
             Kind::Pair { peer, .. } => with("receive", data, "from", peer),
             Kind::OneSided { peer, action: OneSided::Put(moved), .. } => with("put", of(moved), "to", peer),
             Kind::OneSided { peer, action: OneSided::Get(moved), .. } => with("get", of(moved), "from", peer),
-            Kind::OneSided { peer, action: OneSided::Signal, .. } => with("signal", None, "to", peer),
-            Kind::OneSided { peer, action: OneSided::Wait, .. } => with("wait", None, "for", peer),
+            Kind::OneSided { peer, action: OneSided::Signal(_), .. } => with("signal", None, "to", peer),
+            Kind::OneSided { peer, action: OneSided::Wait { .. }, .. } => with("wait", None, "for", peer),
         }
     }
 }

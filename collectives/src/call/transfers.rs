@@ -17,7 +17,6 @@ use super::buffers::{Buffers, Side};
 use super::lower::{LaunchBuilder, check_apart, copy_work, plain_work};
 use super::one_sided::check_range;
 use super::operation::Deadline;
-use super::work_list::Track;
 use crate::algorithms::blocks::{MOST_BLOCKS, Passage, room_for};
 use crate::geometry::{Geometry, ONE_SIDED_TAG};
 use crate::memory::WindowState;
@@ -93,7 +92,7 @@ impl LaunchBuilder {
         let whole;
         let blocks = match selection {
             Selection::From(offset) => {
-                check_range(window, offset, side.count)?;
+                check_range(window.len, offset, side.count)?;
                 if peer == caller.rank {
                     check_apart(side, window.address + Count(offset).bytes(data_type), data_type)?;
                 }
@@ -250,9 +249,7 @@ impl LaunchBuilder {
         work
     }
 
-    fn push_transfer(&mut self, call: &Checked<'_>, mut work: Work) {
-        work.keep[0] = Some(call.window.clone());
-        call.deadline.apply(&mut work.call);
-        self.work_list.push(Track::Local, work);
+    fn push_transfer(&mut self, call: &Checked<'_>, work: Work) {
+        self.push_one_sided(call.window, call.deadline, work);
     }
 }

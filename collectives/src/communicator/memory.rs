@@ -3,7 +3,7 @@
 use weftline_hal_core::{Address, Bytes, Capability, Element, Result};
 
 use super::Communicator;
-use crate::memory::{Buffer, Registration, Window};
+use crate::memory::{Buffer, LazyWindow, Registration, Window};
 
 impl Communicator {
     /// Allocates `len` zeroed elements on this rank's device, and registers them. No other rank has to make a call.
@@ -42,6 +42,16 @@ impl Communicator {
     pub unsafe fn window_at<T: Element>(&self, address: Address, len: usize) -> Result<Window<T>> {
         // SAFETY: the caller's promise.
         self.open_window(unsafe { self.memory.window_data_at(address, len) })
+    }
+
+    /// Opens this rank's side of its next [`LazyWindow`], with `signals` signals that are counted apart. No other rank has to
+    /// make a call. A window that is only for signals can be empty.
+    ///
+    /// # Safety
+    /// As for [`Self::window_at`].
+    pub unsafe fn lazy_window(&self, address: Address, size: Bytes, signals: usize) -> Result<LazyWindow> {
+        // SAFETY: the caller's promise.
+        self.showing(unsafe { self.memory.open_lazy_window(address, size, signals) })
     }
 
     fn open_window<T: Element>(&self, data: Result<Buffer<T>>) -> Result<Window<T>> {

@@ -9,7 +9,7 @@ use weftline_hal_core::memory::Staging;
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Absent, Address, Bytes, Capability, Device, Element, Rank, Result};
 
-use super::{MemoryManager, Window, WindowState};
+use super::{MemoryManager, Window};
 use crate::sync::lock;
 
 const WORDS: usize = size_of::<HandleRecord>() / 8;
@@ -92,7 +92,7 @@ impl<T: Element> Window<T> {
     /// free once it has dropped its window. Unlike a put, a store to this address can land after that, and any access to
     /// memory that has been freed is undefined.
     pub fn peer_address(&self, peer: impl Into<Rank>) -> Capability<Address> {
-        let (peer, HandleRecord { rank, size, .. }) = (peer.into(), self.state.kernels.record);
+        let (peer, HandleRecord { rank, size, .. }) = (peer.into(), self.kernels.record);
         match self.state.view(Rank(rank), peer) {
             _ if peer.0 == rank => Ok(self.address()),
             Some((data, _)) => Ok(data),
@@ -116,7 +116,7 @@ impl<T: Element> Window<T> {
 
     /// What a kernel needs to reach the peers' elements, and to signal and wait. No other rank has to make a call.
     pub fn handle(&self) -> WindowHandle {
-        let state @ WindowState { kernels, .. } = &*self.state;
+        let Self { state, kernels, .. } = self;
         // Closing takes the same lock before it reads the flag, so one of the two stops the kernels.
         if !kernels.is_handed_out.swap(true, Ordering::Relaxed) && *lock(&state.target.is_closed) {
             kernels.stop();

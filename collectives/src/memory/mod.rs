@@ -7,6 +7,7 @@ mod experts;
 mod exports;
 mod handle;
 mod imports;
+mod lazy_window;
 mod multicast;
 mod region;
 mod registration;
@@ -30,6 +31,7 @@ pub(crate) use self::experts::{Stage, Workspace};
 pub(crate) use self::exports::Exports;
 pub use self::handle::WindowHandle;
 pub(crate) use self::imports::Imports;
+pub use self::lazy_window::LazyWindow;
 pub(crate) use self::multicast::Member;
 pub use self::region::{RawRegion, Region};
 use self::registration::Registered;
@@ -58,6 +60,8 @@ pub(crate) struct MemoryManager {
     pub registry: Mutex<Registry>,
     /// The number of the next window, which is the same on every rank.
     next_window: AtomicU64,
+    /// Held while a lazy window is being opened, so that those are numbered in the order in which they come to exist.
+    opening: Mutex<()>,
     /// How many buffers have been offered for multicast, which is also the same.
     next_multicast: AtomicU64,
     /// The number of the next handle for experts, likewise.
@@ -88,6 +92,7 @@ impl MemoryManager {
             disabled,
             registry,
             next_window,
+            opening: Mutex::default(),
             next_multicast,
             next_experts,
             buffers,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use weftline_hal_core::exec::Keep;
 use weftline_hal_core::exec::gate::Gate;
@@ -12,8 +12,10 @@ use weftline_hal_core::{Address, Bytes, Capability, DataType, Element, Error, Er
 
 use super::buffer::{Buffer, Extent, size_of_elements};
 use super::handle::{KernelState, area_of};
+use super::lazy_window::Meetings;
 use super::{MemoryManager, Region, Registered, Registration, Windows};
 use crate::proxy::Target;
+use crate::sync::lock;
 
 /// The same number of elements on every rank, for [one-sided calls](crate::Operation::put), for
 /// collectives without staging, and for [your own kernels](Self::handle).
@@ -22,6 +24,7 @@ use crate::proxy::Target;
 /// window or its communicator has been dropped, or the communicator has shown this rank a failure.
 pub struct Window<T> {
     pub(crate) state: Arc<WindowState>,
+    pub(super) kernels: Arc<KernelState>,
     extent: Extent<T>,
     multicast: Capability,
     _registration: Registration,
@@ -39,21 +42,47 @@ pub(crate) struct WindowState {
     pub(super) registered: Arc<Registered>,
     /// Whether [closing](Windows::close) has ended.
     pub(super) is_closed: AtomicBool,
-    pub(super) kernels: KernelState,
-    ranks: usize,
-    /// A table for each [`Counter`], with a word per rank, then the gate of this rank's puts to each rank, and then
-    /// the area for kernels.
-    counters: Buffer<u64>,
-    /// The data and the counters of each other local rank.
-    peers: HashMap<Rank, [Arc<dyn Mapping>; 2]>,
+    /// A lazy window has no handle for kernels.
+    pub(super) kernels: Option<Arc<KernelState>>,
+    pub layout: Layout,
+    /// The words that [`Layout`] describes, and then the area for kernels.
+    pub(super) counters: Buffer<u64>,
+    /// The other local ranks. A lazy window has only those that have met this rank, or that it has met.
+    pub(super) peers: Mutex<HashMap<Rank, Views>>,
+    /// Set for a lazy window.
+    pub(super) meetings: Option<Meetings>,
 }
 
-/// The words per rank in [`WindowState::counters`]: the three counters, and the two of a gate.
-const WORDS_PER_RANK: usize = 3 + size_of::<Gate>() / 8;
+/// This rank's mappings of a peer's side.
+pub(super) struct Views {
+    /// In a lazy window, it is missing until this rank has met the peer.
+    pub data: Option<Arc<dyn Mapping>>,
+    pub counters: Arc<dyn Mapping>,
+}
 
-/// Where the area for kernels starts in [`WindowState::counters`], on a cache line of its own.
-fn area_offset(ranks: usize) -> Bytes {
-    Bytes((8 * WORDS_PER_RANK * ranks).next_multiple_of(128))
+/// The start of a window's counters: the gate of this rank's puts to each rank, and then for each signal a table for each
+/// [`Counter`], with a word per rank. No offset depends on the number of signals, so ranks may differ in that.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub ranks: usize,
+    pub signals: usize,
+}
+
+impl Layout {
+    fn gate(self, owner: Rank) -> Bytes {
+        Bytes(size_of::<Gate>() * owner.index())
+    }
+
+    pub fn counter(self, table: Counter, signal: usize, peer: Rank) -> Bytes {
+        Bytes(
+            size_of::<Gate>() * self.ranks + 8 * ((3 * signal + table as usize) * self.ranks + peer.index()),
+        )
+    }
+
+    /// The next cache line after the last table.
+    pub(super) fn end(self) -> Bytes {
+        Bytes(self.counter(Counter::Arrived, self.signals, Rank(0)).0.next_multiple_of(128))
+    }
 }
 
 /// The signals that have arrived from a rank, were sent to it, and were awaited from it.
@@ -65,14 +94,14 @@ pub(crate) enum Counter {
 }
 
 impl WindowState {
-    /// The address of this rank's counter for `peer` in `table`.
-    pub fn counter(&self, table: Counter, peer: Rank) -> Address {
-        self.counters.address() + Bytes(8 * (table as usize * self.ranks + peer.index()))
+    /// The address of this rank's counter for `peer` in a `table` of `signal`.
+    pub fn counter(&self, table: Counter, signal: usize, peer: Rank) -> Address {
+        self.counters.address() + self.layout.counter(table, signal, peer)
     }
 
     /// The gate of this rank's puts to `owner`.
     pub fn gate(&self, owner: Rank) -> Address {
-        self.counters.address() + self.gate_offset(owner)
+        self.counters.address() + self.layout.gate(owner)
     }
 
     /// The count of the checks that this rank's gets make of their gates. It lies in the rank's unused gate to itself.
@@ -82,19 +111,17 @@ impl WindowState {
 
     /// Where `me` sees the gate of the puts that `writer` makes to it, if they are linked.
     pub(super) fn gate_of(&self, writer: Rank, me: Rank) -> Option<Address> {
-        self.peers.get(&writer).map(|[_, counters]| counters.address() + self.gate_offset(me))
+        lock(&self.peers).get(&writer).map(|views| views.counters.address() + self.layout.gate(me))
     }
 
-    fn gate_offset(&self, owner: Rank) -> Bytes {
-        Bytes(8 * 3 * self.ranks + size_of::<Gate>() * owner.index())
-    }
-
-    /// Where `me` sees the data of `rank`, and the word there that counts its signals, if they are linked.
+    /// Where `me` sees the data and the counters of `rank`, if they are linked.
     pub fn view(&self, me: Rank, rank: Rank) -> Option<(Address, Address)> {
-        let own = (rank == me).then(|| [self.target.data, self.counters.address()]);
-        let [data, counters] =
-            own.or_else(|| Some(self.peers.get(&rank)?.each_ref().map(|view| view.address())))?;
-        Some((data, counters + Bytes(8 * me.index())))
+        if rank == me {
+            return Some((self.target.data, self.counters.address()));
+        }
+        lock(&self.peers)
+            .get(&rank)
+            .and_then(|views| Some((views.data.as_ref()?.address(), views.counters.address())))
     }
 }
 
@@ -120,7 +147,8 @@ impl MemoryManager {
     pub fn open_window<T: Element>(&self, data: Result<Buffer<T>>) -> Result<Window<T>> {
         let (bootstrap, me) = (&self.health.bootstrap, self.health.bootstrap.rank());
         let number = self.next_window.fetch_add(1, Ordering::Relaxed);
-        let (ranks, area) = (self.topology.size(), area_offset(self.topology.size()));
+        let layout = Layout { ranks: self.topology.size(), signals: 1 };
+        let area = layout.end();
         let parts = data.and_then(|data| {
             let counters =
                 self.allocate_shared::<u64>((area.0 + area_of(&self.topology, me).end().0).div_ceil(8))?;
@@ -144,55 +172,66 @@ impl MemoryManager {
         }
 
         let (Buffer { registration, extent }, counters) = parts?;
-        let (address, size, arrivals) =
-            (extent.address, size_of_elements::<T>(extent.len)?, counters.address());
+        let (address, size) = (extent.address, size_of_elements::<T>(extent.len)?);
+        let views_of = |&peer: &Rank| {
+            let [data, counters] = offers[peer.index()].2.map(|number| self.imports.mapping(peer, number));
+            Ok((peer, Views { data: Some(data?), counters: counters? }))
+        };
+        // The vote below is a barrier, so no rank puts into the window, or drops it, before all hold their views.
+        let open = || {
+            let target = self.new_target((address, size), &registration, &counters, layout)?;
+            self.windows.targets.add(number, &target);
+            let others = self.topology.domain_of(me).ranks().iter().filter(|&&peer| peer != me);
+            let peers: HashMap<_, _> = others.map(views_of).collect::<Result<_>>()?;
+            let kernels = Arc::new(self.prepare_kernels(|rank| match peers.get(&rank) {
+                Some(Views { data: Some(data), counters }) => [data.address(), counters.address() + area],
+                _ => [address, counters.address() + area],
+            })?);
+            let state = Arc::new(WindowState {
+                windows: Arc::downgrade(&self.windows),
+                number,
+                address,
+                len: extent.len,
+                target,
+                registered: registration.shared.clone(),
+                is_closed: AtomicBool::new(false),
+                kernels: Some(kernels.clone()),
+                layout,
+                counters,
+                peers: Mutex::new(peers),
+                meetings: None,
+            });
+            // SAFETY: the word lies in the counters, which no call has used yet.
+            unsafe { self.device.memory().write(state.gate_checks(me), &Gate::CHECKS.to_ne_bytes()) }?;
+            self.windows.add(&state);
+            Ok((state, kernels))
+        };
+        let (state, kernels) = bootstrap.vote("opening a window", open())??;
+        let multicast = self.bind(Some(&registration))?;
+        Ok(Window { state, kernels, extent, multicast, _registration: registration })
+    }
+
+    /// What the network proxy needs of a new window, whose memory `data` keeps registered.
+    pub(super) fn new_target(
+        &self,
+        (address, size): (Address, Bytes),
+        data: &Registration,
+        counters: &Buffer<u64>,
+        layout: Layout,
+    ) -> Result<Arc<Target>> {
         // On a CPU, this process's own threads write puts too: the proxy, and a put to oneself. They do so through
         // a second mapping, as a peer does, so that no thread of the program races with them on one address.
         let memory = self.device.memory();
+        let has_alias = memory.is_host_memory() && size.0 > 0;
         // SAFETY: no reference covers a window, so it may be written through any mapping.
-        let shared = memory.is_host_memory().then(|| unsafe { memory.share(address, size) }.ok()).flatten();
-        let alias = shared.map(|shared| memory.attach(shared)).transpose();
-        let data = alias.iter().flatten().next().map_or(address, |alias| alias.address());
-        let aliased = alias.as_ref().map(drop).map_err(Clone::clone);
-        let keep: Keep = Arc::new((registration.shared.clone(), counters.registration.shared.clone(), alias));
-        let (tallies, is_closed) = Default::default();
-        let target = Arc::new(Target { data, size, arrivals, _keep: keep, tallies, is_closed });
-        self.windows.targets.add(number, &target);
-        let views_of = |&peer: &Rank| {
-            let [data, counters] = offers[peer.index()].2.map(|number| self.imports.mapping(peer, number));
-            Ok((peer, [data?, counters?]))
-        };
-        let others = self.topology.domain_of(me).ranks().iter().filter(|&&peer| peer != me);
-        // The vote below is a barrier, so no rank puts into the window, or drops it, before all hold their views.
-        let peers: Result<HashMap<_, _>> = aliased.and_then(|()| others.map(views_of).collect());
-        let state = peers.and_then(|peers| {
-            let kernels = self.prepare_kernels(|rank| match peers.get(&rank) {
-                Some([data, counters]) => [data.address(), counters.address() + area],
-                None => [address, counters.address() + area],
-            })?;
-            let (windows, len, is_closed) =
-                (Arc::downgrade(&self.windows), extent.len, AtomicBool::new(false));
-            Ok(Arc::new(WindowState {
-                windows,
-                number,
-                address,
-                len,
-                target,
-                registered: registration.shared.clone(),
-                is_closed,
-                kernels,
-                ranks,
-                counters,
-                peers,
-            }))
-        });
-        let state = state.and_then(|state| {
-            // SAFETY: the word lies in the counters, which no call has used yet.
-            unsafe { memory.write(state.gate_checks(me), &Gate::CHECKS.to_ne_bytes()) }.map(|()| state)
-        });
-        let state = bootstrap.vote("opening a window", state.inspect(|state| self.windows.add(state)))??;
-        let multicast = self.bind(Some(&registration))?;
-        Ok(Window { state, extent, multicast, _registration: registration })
+        let shared = has_alias.then(|| unsafe { memory.share(address, size) }.ok()).flatten();
+        let alias = shared.map(|shared| memory.attach(shared)).transpose()?;
+        let start = alias.as_ref().map_or(address, |alias| alias.address());
+        let arrived = |signal| counters.address() + layout.counter(Counter::Arrived, signal, Rank(0));
+        let keep: Keep = Arc::new((data.shared.clone(), counters.registration.shared.clone(), alias));
+        let (arrivals, (tallies, is_closed)) =
+            ((0..layout.signals).map(arrived).collect(), Default::default());
+        Ok(Arc::new(Target { data: start, size, arrivals, _keep: keep, tallies, is_closed }))
     }
 }
 

@@ -7,7 +7,7 @@
 //! mapped.
 
 use std::mem::offset_of;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -32,19 +32,21 @@ const KILLED_GPU_RUN_ON: Duration = Duration::from_millis(500);
 
 /// A communicator's open windows.
 pub(crate) struct Windows {
-    health: Arc<Health>,
+    pub(super) health: Arc<Health>,
     device: Arc<dyn Device>,
     /// The same windows, as the network proxy writes to them.
     pub targets: Arc<Targets>,
     states: Mutex<Vec<Weak<WindowState>>>,
     /// Held while windows are being closed, so that a second thread returns no sooner than the first.
     closing: Mutex<()>,
+    /// How many lazy windows this rank has opened, or failed to.
+    pub(super) lazily_opened: AtomicU64,
 }
 
 impl Windows {
     pub fn new(health: Arc<Health>, device: Arc<dyn Device>) -> Self {
-        let (targets, states, closing) = Default::default();
-        Self { health, device, targets, states, closing }
+        let (targets, states, closing, lazily_opened) = Default::default();
+        Self { health, device, targets, states, closing, lazily_opened }
     }
 
     pub fn add(&self, state: &Arc<WindowState>) {
@@ -53,7 +55,7 @@ impl Windows {
         states.push(Arc::downgrade(state));
     }
 
-    fn all(&self) -> Vec<Arc<WindowState>> {
+    pub(super) fn all(&self) -> Vec<Arc<WindowState>> {
         lock(&self.states).iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -86,8 +88,9 @@ impl Windows {
         let _closing = lock(&self.closing);
         states.retain(|state| !state.is_closed.load(Ordering::Relaxed));
         states.iter().for_each(|state| *lock(&state.target.is_closed) = true);
-        states.iter().for_each(|state| state.kernels.stop());
+        states.iter().flat_map(|state| &state.kernels).for_each(|kernels| kernels.stop());
         for &writer in topology.domain_of(me).ranks() {
+            let states = Vec::from_iter(states.iter().filter(|state| state.is_known_to(writer)).cloned());
             if writer != me
                 && !states.is_empty()
                 && let Err(error) = shut_out(health, self.device.memory(), &states, writer)

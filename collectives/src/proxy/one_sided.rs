@@ -2,7 +2,8 @@
 //! own code takes no part.
 //!
 //! A message is a stamp and then data. The signature's digest is the window's number and its count the
-//! put's offset; the sequence is the chunk's position in the put. Gets and lists travel as [parcels](super::parcel) instead.
+//! put's offset or the signal's index; the sequence is the chunk's position in the put. Gets and lists travel as
+//! [parcels](super::parcel) instead.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -24,11 +25,11 @@ pub(super) const INBOX_SIZE: Bytes = Bytes::kib(256 + 4);
 pub(crate) struct Target {
     pub data: Address,
     pub size: Bytes,
-    /// One word per rank: the number of signals that have come from it.
-    pub arrivals: Address,
+    /// For each of the window's signals, one word per rank: how many have come from it.
+    pub arrivals: Vec<Address>,
     /// Keeps the window's data and counters alive.
     pub _keep: Keep,
-    pub tallies: Mutex<HashMap<Rank, Tally>>,
+    pub tallies: Mutex<HashMap<(Rank, usize), Tally>>,
     /// Whether puts are dropped and gets refused. The lock is held during either, so that closing waits for it.
     pub is_closed: Mutex<bool>,
 }
@@ -47,10 +48,10 @@ impl Target {
         runs.iter().all(|&[offset, size]| offset.saturating_add(size) <= self.size.0 as u64)
     }
 
-    /// Notes a wait for `peer`, so that it can be ended if the peer is lost.
-    pub fn expect(&self, peer: Rank, wait: &Signature) {
+    /// Notes a wait for the signal `index` of `peer`, so that it can be ended if the peer is lost.
+    pub fn expect(&self, peer: Rank, index: usize, wait: &Signature) {
         let mut tallies = lock(&self.tallies);
-        let tally = tallies.entry(peer).or_default();
+        let tally = tallies.entry((peer, index)).or_default();
         (tally.awaited, tally.wait) = (tally.awaited + 1, wait.to_words());
     }
 }
@@ -89,7 +90,7 @@ impl Targets {
         for target in targets {
             let tallies = lock(&target.tallies);
             awaited.extend(
-                tallies.iter().filter(|(_, t)| t.awaited > t.arrived).map(|(&peer, t)| (peer, t.wait)),
+                tallies.iter().filter(|(_, t)| t.awaited > t.arrived).map(|(&(peer, _), t)| (peer, t.wait)),
             );
         }
         awaited
@@ -142,12 +143,11 @@ impl Targets {
 
         if call.collective == Collective::Signal {
             let mut tallies = lock(&target.tallies);
-            let tally = tallies.entry(from).or_default();
+            let arrivals = *target.arrivals.get(call.count.0).ok_or_else(malformed)?;
+            let tally = tallies.entry((from, call.count.0)).or_default();
             tally.arrived += 1;
             // SAFETY: the target holds a word for every rank.
-            return unsafe {
-                memory.write(target.arrivals + Bytes(8 * from.index()), &tally.arrived.to_ne_bytes())
-            };
+            return unsafe { memory.write(arrivals + Bytes(8 * from.index()), &tally.arrived.to_ne_bytes()) };
         }
         let (parcel, whole);
         let (data, runs) = if call.algorithm == PARCELLED {

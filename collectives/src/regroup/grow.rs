@@ -117,20 +117,31 @@ impl Communicator {
         BTreeSet::from_iter(veterans.chain(newcomers.iter().map(|&rank| (rank, None)))).into_iter().collect()
     }
 
-    /// Makes a communicator of `size` ranks, in which this one is `rank`. Every rank calls this with the same `id` and
-    /// `size`, and newcomers take the other places by connecting with that id. Settings are inherited, and this
-    /// communicator stays usable.
-    pub fn grow_by_id(&self, id: UniqueId, rank: impl Into<Rank>, size: usize) -> Result<Self> {
-        self.showing(self.admit(id, rank.into(), size))
+    /// Makes a communicator of `size` ranks, in which this one is `rank`. Every rank calls this with the same `size`, and
+    /// with the same `id` or, for all but one, with `None`. Newcomers take the other places by connecting with that id.
+    /// Settings are inherited, and this communicator stays usable.
+    pub fn grow_by_id(
+        &self,
+        id: impl Into<Option<UniqueId>>,
+        rank: impl Into<Rank>,
+        size: usize,
+    ) -> Result<Self> {
+        self.showing(self.admit(id.into(), rank.into(), size))
     }
 
-    fn admit(&self, id: UniqueId, rank: Rank, size: usize) -> Result<Self> {
+    fn admit(&self, id: Option<UniqueId>, rank: Rank, size: usize) -> Result<Self> {
         let turn = self.take_turn()?;
         self.work_status()?;
-        let claims = self.meet("growing by an id", (rank, size))?;
+        let claims = self.meet("growing by an id", (rank, size, id))?;
         drop(turn);
+        let mut ids = claims.iter().filter_map(|claim| claim.2);
+        let id = ids.next().filter(|first| ids.all(|other| other == *first)).ok_or_else(|| {
+            Error::invalid("growing: the ranks have no id, or several")
+                .with_hint("have one rank make the id")
+                .on_rank(self.rank())
+        })?;
         let mut parent_ranks = vec![None; claims[0].1.min(MAX_RANKS)];
-        for (&(new, their_size), old) in claims.iter().zip((0..).map(Rank)) {
+        for (&(new, their_size, _), old) in claims.iter().zip((0..).map(Rank)) {
             let is_sound = their_size == parent_ranks.len()
                 && parent_ranks.get_mut(new.index()).is_some_and(|place| place.replace(old).is_none());
             if !is_sound {
