@@ -11,6 +11,7 @@ use weftline::hal::Backend;
 use weftline::{Builder, Error, Features, Result};
 
 use crate::boundary::VERSION;
+use crate::signals::SignalConfig;
 
 const UNSET: c_int = c_int::MIN;
 /// How long a failed call holds its stream. It outlasts the minute for which PyTorch's watchdog sleeps before it acts.
@@ -32,6 +33,7 @@ pub struct RawConfig {
 #[derive(Default)]
 pub struct Config {
     pub is_blocking: Option<bool>,
+    pub signals: SignalConfig,
     max_blocks: Option<u32>,
     wants_sockets: bool,
 }
@@ -41,7 +43,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// A number from the variable `name` if that is set, and otherwise from the config's field.
-fn number(name: &str, field: c_int, allowed: std::ops::RangeInclusive<c_int>) -> Result<Option<c_int>> {
+pub fn number(name: &str, field: c_int, allowed: std::ops::RangeInclusive<c_int>) -> Result<Option<c_int>> {
     let Some(text) = variable(name).or_else(|| (field != UNSET).then(|| field.to_string())) else {
         return Ok(None);
     };
@@ -92,6 +94,8 @@ impl Config {
         let net = (!raw.net_name.is_null())
             .then(|| unsafe { CStr::from_ptr(raw.net_name) }.to_string_lossy().into());
         Ok(Self {
+            // SAFETY: the caller's promise.
+            signals: unsafe { SignalConfig::read(given) }?,
             is_blocking: number("NCCL_COMM_BLOCKING", raw.blocking, 0..=1)?.map(|number| number == 1),
             max_blocks: number("NCCL_MAX_CTAS", raw.max_blocks, 1..=c_int::MAX)?.map(|number| number as u32),
             wants_sockets: variable("NCCL_NET").or(net).is_some_and(|net| net.eq_ignore_ascii_case("socket")),
