@@ -10,8 +10,8 @@ use weftline::{Error, ErrorKind, Result};
 use crate::comm::{Comm, CommId};
 use crate::settings;
 
-/// The release of NCCL whose interface this is, 2.28.9.
-pub const VERSION: c_int = 22809;
+/// The release of NCCL whose interface this is, 2.32.7.
+pub const VERSION: c_int = 23207;
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +129,7 @@ raw_exports! {
             5 => c"invalid usage (ncclGetLastError has the cause)",
             6 => c"another rank failed or cannot be reached (ncclGetLastError has the cause)",
             7 => c"still in progress",
+            8 => c"a wait has timed out",
             _ => c"not a result code",
         };
         text.as_ptr()

@@ -6,10 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 
-use weftline::{Communicator, DataType, Error, ErrorKind, Registration, Result};
+use weftline::{Communicator, DataType, Error, ErrorKind, LazyWindow, Registration, Result, UniqueId};
 
 use crate::boundary::{Code, lock};
 use crate::group;
+use crate::signals::SignalConfig;
 use crate::types::Factor;
 
 /// An `ncclComm_t`. Like every handle it is a number that is never used again.
@@ -28,6 +29,9 @@ pub struct Comm {
     pub id: CommId,
     pub device: usize,
     pub is_blocking: bool,
+    pub signal_config: SignalConfig,
+    /// Held while a window is being opened, so that the signals are opened once, and first.
+    pub opening: Mutex<()>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -51,16 +55,28 @@ pub struct State {
     /// number.
     started: u64,
     ended: u64,
-    /// The registrations by handle, each with whether it is a window.
-    pub registrations: HashMap<usize, (Arc<Registration>, bool)>,
+    pub registrations: HashMap<usize, Registration>,
+    pub windows: HashMap<usize, Arc<LazyWindow>>,
+    /// The window that holds the communicator's signals.
+    pub signals: Option<Arc<LazyWindow>>,
+    /// The id that this rank has made for the next growth.
+    pub growth_id: Option<UniqueId>,
     pub operators: HashMap<c_int, (DataType, Factor)>,
 }
 
 impl Comm {
     /// A handle that has no communicator yet.
-    pub fn new(device: usize, is_blocking: bool) -> Arc<Self> {
+    pub fn new(device: usize, is_blocking: bool, signal_config: SignalConfig) -> Arc<Self> {
         let (id, state, changed) = (CommId(new_handle()), Mutex::default(), Condvar::new());
-        let comm = Arc::new(Self { id, device, is_blocking, state, changed });
+        let comm = Arc::new(Self {
+            id,
+            device,
+            is_blocking,
+            signal_config,
+            opening: Mutex::default(),
+            state,
+            changed,
+        });
         COMMS.write().unwrap_or_else(PoisonError::into_inner).insert(id, comm.clone());
         comm
     }
@@ -73,6 +89,10 @@ impl Comm {
         })
     }
 
+    pub fn all() -> Vec<Arc<Self>> {
+        Vec::from_iter(COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned())
+    }
+
     /// Makes the handle stale.
     pub fn retire(&self) {
         COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.id);
@@ -81,7 +101,7 @@ impl Comm {
     /// The text for an error that the program is about to get. If the error is a communicator's failure, the text
     /// adds that communicator's last calls, and the failure counts as shown.
     pub fn diagnose(error: &Error) -> String {
-        let comms = Vec::from_iter(COMMS.read().unwrap_or_else(PoisonError::into_inner).values().cloned());
+        let comms = Self::all();
         let mut communicators =
             comms.iter().filter_map(|comm| Some((comm, comm.state().communicator.clone()?)));
         let failed =
@@ -116,6 +136,11 @@ impl Comm {
         known.map_or_else(|| self.communicator().map(|communicator| rank_and_size_of(&communicator)), Ok)
     }
 
+    /// The number of ranks, unless the communicator is still being made.
+    pub fn known_size(&self) -> Option<c_int> {
+        self.state().rank_and_size.map(|[_, size]| size)
+    }
+
     /// The code for `ncclCommGetAsyncError`, found without waiting for any task or call.
     pub fn status(&self) -> Result<Code> {
         let state = self.state();
@@ -128,14 +153,18 @@ impl Comm {
         Ok(if state.ended < state.started { Code::InProgress } else { Code::Success })
     }
 
-    pub fn set_communicator(&self, communicator: Communicator) {
+    pub fn set_communicator(&self, communicator: Communicator) -> Result<()> {
+        let signals =
+            self.signal_config.is_eager().then(|| self.signal_config.open(&communicator)).transpose()?;
         let mut state = self.state();
         // The handle may have been aborted while the communicator was connecting.
         if state.failure.is_none() {
+            state.signals = signals;
             state.leaver = Some(Arc::new(communicator.leaver()));
             (state.rank_and_size, state.communicator) =
                 (Some(rank_and_size_of(&communicator)), Some(Arc::new(communicator)));
         }
+        Ok(())
     }
 
     /// Ends the communicator's work on every rank, and leaves it fit to be shrunk.
@@ -164,7 +193,7 @@ impl Comm {
     pub fn take_ticket(self: &Arc<Self>) -> Ticket {
         let mut state = self.state();
         state.started += 1;
-        Ticket { comm: self.clone(), earlier: state.started - 1 }
+        Ticket { comm: self.clone(), earlier: state.started - 1, is_vital: true }
     }
 
     /// Runs a task, which is work that waits for other ranks, after the earlier tasks. In a group, or for a
@@ -173,7 +202,21 @@ impl Comm {
         self: &Arc<Self>,
         work: impl FnOnce(&Ticket) -> Result<()> + Send + 'static,
     ) -> Result<Code> {
-        let ticket = self.take_ticket();
+        self.run(self.take_ticket(), work)
+    }
+
+    /// Like [`Self::start`], for a task whose error does not fail the communicator. One that does not block fails all the
+    /// same, since it has no other way to show the error.
+    pub fn attempt(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Ticket) -> Result<()> + Send + 'static,
+    ) -> Result<Code> {
+        let mut ticket = self.take_ticket();
+        ticket.is_vital = !self.is_blocking;
+        self.run(ticket, work)
+    }
+
+    fn run(&self, ticket: Ticket, work: impl FnOnce(&Ticket) -> Result<()> + Send + 'static) -> Result<Code> {
         let task = move || ticket.serve(work);
         if self.is_blocking && !group::is_open() {
             return task().map(Code::from);
@@ -209,15 +252,20 @@ impl State {
 pub struct Ticket {
     pub comm: Arc<Comm>,
     earlier: u64,
+    /// Whether the task's error becomes the communicator's failure.
+    is_vital: bool,
 }
 
 impl Ticket {
-    /// Runs the task once the earlier ones have ended. The task's error becomes the communicator's failure.
+    /// Runs the task once the earlier ones have ended.
     pub fn serve(self, work: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         drop(self.comm.state_after(self.earlier));
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self)))
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::System, "a bug in Weftline: it panicked")));
-        outcome.inspect_err(|error| _ = self.comm.state().failure.get_or_insert_with(|| error.clone()))
+        if let (Err(error), true) = (&outcome, self.is_vital) {
+            self.comm.state().failure.get_or_insert_with(|| error.clone());
+        }
+        outcome
     }
 
     pub fn communicator(&self) -> Result<Arc<Communicator>> {

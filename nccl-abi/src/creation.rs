@@ -13,29 +13,29 @@ use crate::settings::{self, Config, RawConfig};
 
 /// `ncclUniqueId`.
 #[repr(C)]
-struct RawId([u8; 128]);
+pub struct RawId(pub [u8; 128]);
 
 const NO_COLOUR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
-fn count(value: c_int, name: &str, least: usize) -> Result<usize> {
+pub fn count(value: c_int, name: &str, least: usize) -> Result<usize> {
     let count = usize::try_from(value).ok().filter(|&count| count >= least);
     count.ok_or_else(|| Error::invalid(format!("{name} must be at least {least}, not {value}")))
 }
 
 /// # Safety
 /// Unless it is null, `list` must hold `length` values that outlive the result.
-unsafe fn list<'a, T>(list: *const T, length: usize) -> Option<&'a [T]> {
+pub unsafe fn list<'a, T>(list: *const T, length: usize) -> Option<&'a [T]> {
     // SAFETY: the caller's promise.
     (!list.is_null()).then(|| unsafe { std::slice::from_raw_parts(list, length) })
 }
 
 /// Gives C the handle, unless making its communicator has failed already.
-fn hand_out(out: &mut MaybeUninit<CommId>, comm: &Comm, outcome: Result<Code>) -> Result<Code> {
+pub fn hand_out(out: &mut MaybeUninit<CommId>, comm: &Comm, outcome: Result<Code>) -> Result<Code> {
     outcome.inspect(|_| _ = out.write(comm.id)).inspect_err(|_| comm.retire())
 }
 
-fn cleared<'a>(out: Out<'a, CommId>) -> Result<&'a mut MaybeUninit<CommId>> {
+pub fn cleared<'a>(out: Out<'a, CommId>) -> Result<&'a mut MaybeUninit<CommId>> {
     let out = required(out, "the place for the communicator")?;
     out.write(CommId::default());
     Ok(out)
@@ -48,10 +48,10 @@ fn connect(
     device: usize,
     config: &Config,
 ) -> (Arc<Comm>, Result<Code>) {
-    let comm = Comm::new(device, config.is_blocking.unwrap_or(true));
+    let comm = Comm::new(device, config.is_blocking.unwrap_or(true), config.signals);
     let outcome = config.builder(device).and_then(|builder| {
         comm.start(move |task| {
-            builder.connect(id, rank as u32, size).map(|made| task.comm.set_communicator(made))
+            builder.connect(id, rank as u32, size).and_then(|made| task.comm.set_communicator(made))
         })
     });
     (comm, outcome)
@@ -59,7 +59,7 @@ fn connect(
 
 /// # Safety
 /// `config` must be null, or as large as it says.
-unsafe fn init_rank(
+pub unsafe fn init_rank(
     out: Out<'_, CommId>,
     size: c_int,
     id: &RawId,
@@ -80,19 +80,23 @@ unsafe fn init_rank(
 
 /// Makes the child's handle at once, and its communicator in `parent`'s order of tasks. A rank that will get no
 /// child passes no `out`.
-fn descend(
+pub fn descend(
     parent: &Arc<Comm>,
     out: Option<&mut MaybeUninit<CommId>>,
     config: &Config,
     make: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
 ) -> Result<Code> {
     let Some(out) = out else { return parent.start(|task| make(&*task.communicator()?).map(drop)) };
-    let child = Comm::new(parent.device, config.is_blocking.unwrap_or(parent.is_blocking));
+    let child = Comm::new(
+        parent.device,
+        config.is_blocking.unwrap_or(parent.is_blocking),
+        config.signals.or(parent.signal_config),
+    );
     let creation = child.take_ticket();
-    let outcome = parent.start(move |task| {
+    let outcome = parent.attempt(move |task| {
         creation.serve(|creation| {
             make(&*task.communicator()?)
-                .map(|made| made.into_iter().for_each(|made| creation.comm.set_communicator(made)))
+                .and_then(|made| made.into_iter().try_for_each(|made| creation.comm.set_communicator(made)))
         })
     });
     hand_out(out, &child, outcome)

@@ -6,12 +6,22 @@
 //! that are looked up, so a wrong one is an error.
 
 mod boundary;
+mod call_config;
 mod calls;
 mod comm;
 mod creation;
+mod extensions;
 mod group;
+mod growth;
 mod lifetime;
 mod memory;
+mod one_sided;
+mod selection;
 mod settings;
+mod signals;
+mod suspension;
+mod teams;
 mod types;
 mod unsupported;
+mod versioned;
+mod windows;

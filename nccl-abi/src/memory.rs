@@ -1,63 +1,22 @@
 //! Allocating memory that peers can map, and registering it.
-//!
-//! Without NCCL's device interface, all that a window can do is make collectives copy nothing. A
-//! registration does just that, so a window is one, under a handle of another kind. Behind a switch with multicast, the
-//! ranks also bind their symmetric windows together.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex};
+use std::ffi::c_void;
+use std::sync::Mutex;
 
 use weftline::hal::memory::Mapping;
-use weftline::{Address, Bytes, Error, Features, Registration, Result};
+use weftline::{Address, Bytes, Error, Features, Registration};
 
-use crate::boundary::{Code, Out, exports, lock, required};
+use crate::boundary::{Out, exports, lock, required};
 use crate::comm::{Comm, CommId, new_handle};
 use crate::settings;
 
 static ALLOCATIONS: Mutex<BTreeMap<Address, Box<dyn Mapping>>> = Mutex::new(BTreeMap::new());
 
-/// # Safety
-/// The crate's contract: the memory stays allocated until it is deregistered.
-unsafe fn register(
-    comm: CommId,
-    buffer: *const c_void,
-    size: usize,
-    out: Out<'_, usize>,
-    is_window: bool,
-) -> Result<Option<Arc<Registration>>> {
-    let out = required(out, "the place for the handle")?.write(0);
-    let comm = Comm::get(comm)?;
-    // There is nothing to register in an empty buffer, and the null handle stands for that.
-    if size == 0 {
-        return Ok(None);
-    }
-    // SAFETY: the caller's promise.
-    let registration = Arc::new(unsafe { comm.communicator()?.register(Address::of(buffer), Bytes(size)) }?);
+/// Logs why calls on a buffer will be staged, if they will.
+pub fn note_staging(registration: &Registration, buffer: *const c_void, size: usize) {
     if let Err(reason) = registration.zero_copy() {
         tracing::info!("calls on the {size} bytes at {buffer:p} will be staged: {reason}");
-    }
-    *out = new_handle();
-    comm.state().registrations.insert(*out, (registration.clone(), is_window));
-    Ok(Some(registration))
-}
-
-fn deregister(comm: CommId, handle: usize, is_window: bool) -> Result<()> {
-    let comm = Comm::get(comm)?;
-    let mut state = comm.state();
-    match state.registrations.get(&handle).map(|entry| entry.1) {
-        None if handle == 0 => Ok(()),
-        None => Err(Error::invalid(format!("{handle:#x} is not registered with this communicator"))),
-        Some(true) if !is_window => {
-            Err(Error::invalid("the handle is a window's").with_hint("use ncclCommWindowDeregister"))
-        }
-        Some(false) if is_window => {
-            Err(Error::invalid("the handle is not a window's").with_hint("use ncclCommDeregister"))
-        }
-        Some(_) => {
-            state.registrations.remove(&handle);
-            Ok(())
-        }
     }
 }
 
@@ -91,31 +50,28 @@ exports! {
         Ok(())
     }
 
-    fn ncclCommRegister(comm: CommId, buffer: *const c_void, size: usize, handle: Out<'_, usize>) {
-        // SAFETY: the crate's contract.
-        unsafe { register(comm, buffer, size, handle, false) }.map(drop)
+    fn ncclCommRegister(comm: CommId, buffer: *const c_void, size: usize, out: Out<'_, usize>) {
+        let (out, comm) = (required(out, "the place for the handle")?.write(0), Comm::get(comm)?);
+        // There is nothing to register in an empty buffer, and the null handle stands for that.
+        if size > 0 {
+            // SAFETY: the crate's contract: the memory stays allocated until it is deregistered.
+            let registration = unsafe { comm.communicator()?.register(Address::of(buffer), Bytes(size)) }?;
+            note_staging(&registration, buffer, size);
+            *out = new_handle();
+            comm.state().registrations.insert(*out, registration);
+        }
+        Ok(())
     }
 
     fn ncclCommDeregister(comm: CommId, handle: usize) {
-        deregister(comm, handle, false)
-    }
-
-    fn ncclCommWindowRegister(comm: CommId, buffer: *const c_void, size: usize, window: Out<'_, usize>, flags: c_int) {
-        const SYMMETRIC: c_int = 1;
-        // SAFETY: the crate's contract.
-        let (registration, comm) = (unsafe { register(comm, buffer, size, window, true) }?, Comm::get(comm)?);
-        if flags & SYMMETRIC == 0 || comm.communicator()?.multicast().is_err() {
-            return Ok(Code::Success);
+        let comm = Comm::get(comm)?;
+        let mut state = comm.state();
+        if state.windows.contains_key(&handle) {
+            return Err(Error::invalid("the handle is a window's").with_hint("use ncclCommWindowDeregister"));
         }
-        comm.start(move |ticket| {
-            if let Err(reason) = ticket.communicator()?.bind_multicast(registration.as_deref())? {
-                tracing::info!("NVLS will stage calls on a window: {reason}");
-            }
-            Ok(())
-        })
-    }
-
-    fn ncclCommWindowDeregister(comm: CommId, window: usize) {
-        deregister(comm, window, true)
+        if state.registrations.remove(&handle).is_none() && handle != 0 {
+            return Err(Error::invalid(format!("{handle:#x} is not registered with this communicator")));
+        }
+        Ok(())
     }
 }

@@ -1,70 +1,70 @@
-//! The rest of NCCL's functions that take a communicator or a window, up to release 2.32.
+//! The rest of the functions that NCCL 2.32 exports.
 //!
-//! Under a preload the real NCCL may be loaded too, and it would follow our handles as its pointers.
+//! Under a preload the real NCCL may be loaded too. It would follow our handles as its pointers, and report success for
+//! settings that we never see.
 
 use std::ffi::c_int;
 
-use weftline::Error;
+use weftline::{Error, Result};
 
-use crate::boundary::{exports, raw_exports};
-use crate::comm::{Comm, CommId};
+use crate::boundary::{exports, guard, raw_exports};
+use crate::versioned::{Header, Versioned};
+
+fn refuse(what: &str, hint: &str) -> Result<()> {
+    Err(Error::unsupported(format!("{what} is unsupported in Weftline")).with_hint(hint))
+}
 
 /// Exports functions that always fail. They read no argument, so C may pass whichever it likes.
 macro_rules! refusals {
-    ($($what:literal: $($name:ident)*;)*) => {
+    ($($what:literal, $hint:literal: $($name:ident)*;)*) => {
         exports! {$($(
             fn $name() {
-                Err::<(), _>(Error::unsupported(concat!($what, " is unsupported in Weftline")))
+                refuse($what, $hint)
             }
         )*)*}
     };
 }
 
 refusals! {
-    "NCCL's device-side interface": ncclDevCommCreate ncclDevCommDestroy ncclCommQueryProperties
+    "NCCL's device-side interface", "a kernel can take addresses from ncclGetPeerDevicePointer":
+        ncclDevCommCreate ncclDevCommDestroy ncclCommQueryProperties
         ncclLsaBarrierCreateRequirement ncclLLA2ACreateRequirement
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
-        ncclGetCftDeviceLeInfo ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDeviceLeInfo
-        ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo ncclGetPeerDevicePointer ncclWinGetUserPtr;
-    "NCCL's one-sided interface": ncclPutSignal ncclSignal ncclWaitSignal;
-    "a config for one call": ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig
-        ncclGatherConfig ncclReduceConfig ncclReduceScatterConfig ncclScatterConfig;
-    "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
-    "suspending a communicator": ncclCommSuspend ncclCommResume ncclCommMemStats;
+        ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetMultimemDevicePointer ncclGetPeerDeviceLeInfo;
+    "reading NCCL's parameters", "read the environment":
+        ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys ncclParamDumpAll
+        ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+        ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
 }
 
-/// `ncclTeam_t`. The functions that return one cannot fail, so a bad communicator gets a team of none.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Team {
-    size: c_int,
-    rank: c_int,
-    stride: c_int,
-}
-
-impl Team {
-    fn world(comm: CommId) -> Self {
-        let rank_and_size = Comm::get(comm).and_then(|comm| comm.rank_and_size());
-        rank_and_size.map(|[rank, size]| Self { size, rank, stride: 1 }).unwrap_or_default()
-    }
-
-    /// A program's own kernels can reach no rank but this one.
-    fn reachable(comm: CommId) -> Self {
-        Self { size: Self::world(comm).size.min(1), rank: 0, stride: 1 }
-    }
-
-    /// The number in this team of the rank that is `rank` in `team`.
-    fn translate(self, team: Self, rank: c_int) -> c_int {
-        self.rank.wrapping_add(rank.wrapping_sub(team.rank).wrapping_mul(team.stride))
+exports! {
+    fn ncclSetEncryption(config: *const Header) {
+        const PLAINTEXT: c_int = 0;
+        // SAFETY: the crate's contract. The mode is the first field after the header.
+        let mode = unsafe {
+            let config = Versioned::open(config, "NCCL_ENCRYPTION_CONFIG_INITIALIZER")?;
+            config.and_then(|config| config.field::<c_int>(size_of::<Header>()))
+        };
+        match mode {
+            None | Some(PLAINTEXT) => Ok(()),
+            Some(_) => refuse("encryption", "its traffic stays in plain text, so use an encrypted network, such as WireGuard's"),
+        }
     }
 }
 
 raw_exports! {
-    fn ncclTeamWorld(comm: CommId) -> Team { Team::world(comm) }
-    fn ncclTeamRail(comm: CommId) -> Team { Team::world(comm) }
-    fn ncclTeamLsa(comm: CommId) -> Team { Team::reachable(comm) }
-    fn ncclTeamCft(comm: CommId) -> Team { Team::reachable(comm) }
-    fn ncclTeamCftMultimem(comm: CommId) -> Team { Team::reachable(comm) }
-    fn ncclTeamRankToWorld(comm: CommId, team: Team, rank: c_int) -> c_int { Team::world(comm).translate(team, rank) }
-    fn ncclTeamRankToLsa(comm: CommId, team: Team, rank: c_int) -> c_int { Team::reachable(comm).translate(team, rank) }
+    // It cannot return a code, and its only use is as an argument of a function that is refused.
+    fn ncclLLA2ACalcSlots() -> c_int {
+        guard("ncclLLA2ACalcSlots", || refuse("NCCL's device-side interface", "the number of slots is 0"));
+        0
+    }
+
+    fn ncclResetDebugInit() -> () {
+        reset_logging();
+    }
+}
+
+#[unsafe(export_name = "ncclResetDebugInitInternal")]
+extern "C" fn reset_logging() {
+    guard("ncclResetDebugInit", || refuse("changing the log's settings", "set them before the first call"));
 }

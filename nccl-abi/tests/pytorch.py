@@ -102,6 +102,26 @@ def check_new_group_and_barrier():
     dist.barrier()
 
 
+def check_nccl_leniency():
+    """One rank alone makes an empty call, and then the ranks broadcast the same bytes as different types."""
+    if RANK == 0:
+        dist.all_reduce(torch.empty(0, device=DEVICE))
+    data = values(RANK)
+    dist.broadcast(data.view(torch.uint8) if RANK else data, 0)
+    assert torch.equal(data, values(0))
+
+
+def check_nccl_windows():
+    backend = dist.group.WORLD._get_backend(DEVICE)
+    pool = torch.cuda.MemPool(backend.mem_allocator)
+    with torch.cuda.use_mem_pool(pool):
+        data = torch.empty(1 << 20, device=DEVICE)
+    backend.register_mem_pool(pool, symm=True)
+    dist.all_reduce(data.copy_(values(RANK, 1 << 20)))
+    assert torch.equal(data, total(1 << 20))
+    backend.deregister_mem_pool(pool)
+
+
 def check_graph():
     data, gathered, graph = values(RANK), torch.empty(SIZE * 1000, device=DEVICE), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -204,7 +224,7 @@ def check_graph_order():
 
 def main():
     checks = {name.removeprefix("check_"): check for name, check in globals().items() if name.startswith("check_")}
-    left_out = ("time", "kill", "graph") if ON_CPU else ("time", "kill")
+    left_out = ("time", "kill", "graph", "nccl") if ON_CPU else ("time", "kill")
     usual = [name for name in checks if not name.startswith(left_out)]
     if ON_CPU:
         dist.init_process_group("gloo")

@@ -1,0 +1,38 @@
+//! Making a larger communicator of an old one's ranks and of newcomers.
+
+use std::ffi::c_int;
+
+use weftline::{Error, UniqueId};
+
+use crate::boundary::{Out, exports, required};
+use crate::comm::{Comm, CommId};
+use crate::creation::{RawId, cleared, count, descend, init_rank};
+use crate::settings::{self, Config, RawConfig};
+
+exports! {
+    fn ncclCommGetUniqueId(comm: CommId, out: Out<'_, RawId>) {
+        let (comm, out) = (Comm::get(comm)?, required(out, "uniqueId")?);
+        comm.communicator()?;
+        let id = UniqueId::for_user(settings::interface()?.as_deref())?;
+        comm.state().growth_id = Some(id);
+        out.write(RawId(*id.as_bytes()));
+        Ok(())
+    }
+
+    fn ncclCommGrow(comm: CommId, size: c_int, id: Option<&RawId>, rank: c_int, out: Out<'_, CommId>, config: *const RawConfig) {
+        let out = cleared(out)?;
+        if comm == CommId::default() {
+            // SAFETY: the crate's contract.
+            return unsafe { init_rank(Some(out), size, required(id, "a newcomer's uniqueId")?, rank, config) };
+        }
+        // SAFETY: the crate's contract.
+        let (parent, config) = (Comm::get(comm)?, unsafe { Config::read(config) }?);
+        if rank != -1 {
+            return Err(Error::invalid(format!("a rank of the old communicator must give the rank -1, not {rank}")));
+        }
+        let size = count(size, "the new number of ranks", parent.rank_and_size()?[1] as usize + 1)?;
+        // As in NCCL, old ranks need not pass the id. The one that made it tells the others.
+        let id = parent.state().growth_id.take();
+        descend(&parent, Some(out), &config, move |parent| parent.grow_by_id(id, parent.rank(), size).map(Some))
+    }
+}
