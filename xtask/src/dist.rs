@@ -38,16 +38,3 @@ pub fn lay_out(command: &Path, folder: &Path) -> Result<()> {
     }
     shell::run(Command::new("ln").args(["-sf", "libnccl.so.2"]).arg(folder.join("lib/libnccl.so")))
 }
-
-/// Builds a C program against that layout, which calls every export on the host backend, and runs it.
-pub fn test_exports(folder: &Path) -> Result<()> {
-    let mut compile = Command::new("cc");
-    compile.current_dir(folder).args(["-Wall", "-Wextra", "-Werror", "-Iinclude", "-Llib", "-o", "exports"]);
-    shell::run(compile.arg(shell::root().join("nccl-abi/tests/exports.c")).args(["-lnccl", "-ldl"]))?;
-    shell::run(
-        Command::new(folder.join("exports"))
-            .env("LD_LIBRARY_PATH", folder.join("lib"))
-            .env("WEFTLINE_TOKEN", "ours")
-            .env("NCCL_DEBUG", "NONE"),
-    )
-}

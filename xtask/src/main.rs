@@ -11,6 +11,7 @@ mod kernels;
 #[cfg(test)]
 mod layers;
 mod levelzero;
+mod nccl;
 mod new_backend;
 mod outside;
 mod peers;

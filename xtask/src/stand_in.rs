@@ -45,6 +45,7 @@ pub fn test_cuda(suite: &Path, filter: Option<&str>) -> Result<()> {
                     .envs([("WEFTLINE_IFACE", "lo"), ("WEFTLINE_TOKEN", "ours")]),
             )?;
         }
+        crate::nccl::test_on_stand_in(&shell::program("weftline")?, &folder)?;
     }
     if "inference".contains(filter.unwrap_or_default()) {
         run_inference(&folder)?;

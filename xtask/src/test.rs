@@ -105,7 +105,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         if "libnccl".contains(arguments.filter.as_deref().unwrap_or_default()) {
             let folder = weftline.with_file_name("dist");
             crate::dist::lay_out(&weftline, &folder)?;
-            crate::dist::test_exports(&folder).context("the test of libnccl in exports.c failed")?;
+            crate::nccl::test_on_host(&folder).context("libnccl's tests in C failed")?;
         }
     }
     Ok(())
