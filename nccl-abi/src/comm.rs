@@ -131,6 +131,13 @@ impl Comm {
         self.settled().communicator()
     }
 
+    /// Like [`Self::communicator`], but once that exists it waits for no task. In a group, a task may be waiting for a
+    /// rank whose call this thread has yet to make.
+    pub fn communicator_now(&self) -> Result<Arc<Communicator>> {
+        let present = self.state().communicator();
+        present.or_else(|_| self.communicator())
+    }
+
     pub fn rank_and_size(&self) -> Result<[c_int; 2]> {
         let known = self.state().rank_and_size;
         known.map_or_else(|| self.communicator().map(|communicator| rank_and_size_of(&communicator)), Ok)

@@ -102,6 +102,21 @@ pub fn descend(
     hand_out(out, &child, outcome)
 }
 
+/// Runs `make` on the communicator, or if that has been revoked on a fresh one of the same ranks.
+pub fn with_all_ranks<T>(parent: &Communicator, make: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
+    if !parent.work_status().is_err_and(|error| error.kind() == weftline::ErrorKind::Aborted) {
+        return make(parent);
+    }
+    let fresh = parent.shrink([])?;
+    match parent.topology().ranks().find(|rank| !fresh.parent_ranks().unwrap_or_default().contains(rank)) {
+        Some(lost) => {
+            Err(Error::new(weftline::ErrorKind::PeerLost, format!("{lost} is gone"))
+                .with_hint("shrink first"))
+        }
+        None => make(&fresh),
+    }
+}
+
 exports! {
     fn ncclGetUniqueId(id: Out<'_, RawId>) {
         let id = required(id, "uniqueId")?;
@@ -157,7 +172,9 @@ exports! {
         // SAFETY: the crate's contract.
         let (out, parent, config) = (cleared(out)?, Comm::get(comm)?, unsafe { Config::read(config) }?);
         let colour = (colour != NO_COLOUR).then_some(colour as u32);
-        descend(&parent, colour.map(|_| out), &config, move |parent| parent.split(colour, key.into()))
+        descend(&parent, colour.map(|_| out), &config, move |parent| {
+            with_all_ranks(parent, |parent| parent.split(colour, key.into()))
+        })
     }
 
     fn ncclCommShrink(

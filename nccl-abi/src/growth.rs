@@ -6,7 +6,7 @@ use weftline::{Error, UniqueId};
 
 use crate::boundary::{Out, exports, required};
 use crate::comm::{Comm, CommId};
-use crate::creation::{RawId, cleared, count, descend, init_rank};
+use crate::creation::{RawId, cleared, count, descend, init_rank, with_all_ranks};
 use crate::settings::{self, Config, RawConfig};
 
 exports! {
@@ -33,6 +33,8 @@ exports! {
         let size = count(size, "the new number of ranks", parent.rank_and_size()?[1] as usize + 1)?;
         // As in NCCL, old ranks need not pass the id. The one that made it tells the others.
         let id = parent.state().growth_id.take();
-        descend(&parent, Some(out), &config, move |parent| parent.grow_by_id(id, parent.rank(), size).map(Some))
+        descend(&parent, Some(out), &config, move |parent| {
+            with_all_ranks(parent, |parent| parent.grow_by_id(id, parent.rank(), size).map(Some))
+        })
     }
 }

@@ -54,7 +54,7 @@ impl Step {
         action: Action,
     ) -> Result<Self> {
         let comm = Comm::get(comm)?;
-        comm.communicator()?;
+        comm.communicator_now()?;
         let (peer, signal) = (rank(&comm, "peer", peer)?, comm.signal_config.number(context, index)?);
         let signals = comm.state().signals.clone().ok_or_else(|| {
             Error::unsupported("the communicator has no signals yet")
@@ -170,7 +170,7 @@ exports! {
             let window = windows::of(&owner, window)?;
             // SAFETY: the crate's contract.
             let data = unsafe {
-                match owner.communicator()?.device().memory().is_host_memory() {
+                match owner.communicator_now()?.device().memory().is_host_memory() {
                     true => RawRegion::on_host(Address::of(data), size),
                     false => RawRegion::on_device(Address::of(data), size),
                 }

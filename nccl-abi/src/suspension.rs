@@ -11,14 +11,13 @@ use crate::comm::{Comm, CommId};
 const MEMORY: c_int = 1;
 
 fn change_to(comm: CommId, is_suspended: bool) -> Result<Code> {
-    let comm = Comm::get(comm)?;
-    if comm.communicator()?.is_suspended() == is_suspended {
-        let state = if is_suspended { "suspended already" } else { "not suspended" };
-        return Err(Error::unsupported(format!("the communicator is {state}")));
-    }
     // A rank that is busy or short of memory leaves the communicator as it was, and the program can try again.
-    comm.attempt(move |task| {
+    Comm::get(comm)?.attempt(move |task| {
         let communicator = task.communicator()?;
+        if communicator.is_suspended() == is_suspended {
+            let state = if is_suspended { "suspended already" } else { "not suspended" };
+            return Err(Error::unsupported(format!("the communicator is {state}")));
+        }
         if is_suspended { communicator.suspend() } else { communicator.resume() }
     })
 }

@@ -25,9 +25,8 @@ impl Team {
     /// consecutive ranks, so they are the largest blocks of ranks of which none spans two link domains.
     pub fn linked(communicator: &Communicator) -> Self {
         let (topology, world) = (communicator.topology(), Self::world(communicator));
-        let borders =
-            (1..world.size).filter(|&rank| !topology.are_linked(Rank(rank as u32 - 1), Rank(rank as u32)));
-        let size = borders.fold(world.size, common_divisor);
+        let size =
+            block_size(world.size, |rank| topology.are_linked(Rank(rank as u32 - 1), Rank(rank as u32)));
         Self { size, rank: world.rank % size, stride: 1 }
     }
 
@@ -45,6 +44,11 @@ impl Team {
     pub fn translate(self, team: Self, rank: c_int) -> c_int {
         self.rank.wrapping_add(rank.wrapping_sub(team.rank).wrapping_mul(team.stride))
     }
+}
+
+/// The largest size that cuts `ranks` into equal blocks, in which each rank but the first `follows_on` from the one before.
+fn block_size(ranks: c_int, follows_on: impl Fn(c_int) -> bool) -> c_int {
+    (1..ranks).filter(|&rank| !follows_on(rank)).fold(ranks, common_divisor)
 }
 
 fn common_divisor(a: c_int, b: c_int) -> c_int {
@@ -66,4 +70,23 @@ raw_exports! {
     fn ncclTeamCftMultimem(comm: CommId) -> Team { team(comm, Team::alone) }
     fn ncclTeamRankToWorld(comm: CommId, of: Team, rank: c_int) -> c_int { team(comm, Team::world).translate(of, rank) }
     fn ncclTeamRankToLsa(comm: CommId, of: Team, rank: c_int) -> c_int { team(comm, Team::linked).translate(of, rank) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_linked_team_spans_two_domains() {
+        for (domains, expected) in
+            [("a", 1), ("aaaa", 4), ("aaaabbbb", 4), ("aaaabb", 2), ("aabbaa", 2), ("abab", 1)]
+        {
+            let of = |rank: c_int| domains.as_bytes()[rank as usize];
+            assert_eq!(
+                block_size(domains.len() as c_int, |rank| of(rank - 1) == of(rank)),
+                expected,
+                "{domains}"
+            );
+        }
+    }
 }

@@ -41,7 +41,7 @@ fn cleared<'a>(out: Out<'a, *mut c_void>) -> Result<&'a mut *mut c_void> {
 exports! {
     fn ncclCommWindowRegister(comm: CommId, buffer: *const c_void, size: usize, out: Out<'_, usize>, flags: c_int) {
         let (out, comm) = (required(out, "the place for the handle")?.write(0), Comm::get(comm)?);
-        let communicator = comm.communicator()?;
+        let communicator = comm.communicator_now()?;
         let opening = lock(&comm.opening);
         if comm.state().signals.is_none() {
             let signals = comm.signal_config.open(&communicator)?;

@@ -57,16 +57,14 @@ pub fn test_on_host(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs a job on the stand-in for CUDA's driver in the folder `driver`, as a machine that has multicast. `command` is the
+/// Runs the tests on the stand-in for CUDA's driver in the folder `driver`, as a machine that has multicast. `command` is the
 /// `weftline` program.
 pub fn test_on_stand_in(command: &Path, driver: &Path) -> Result<()> {
     let folder = command.with_file_name("dist");
     crate::dist::lay_out(command, &folder)?;
-    let mut job = Tests::build(&folder)?.command("job");
-    job.env("LD_LIBRARY_PATH", std::env::join_paths([driver, &folder.join("lib")])?);
-    shell::run(job.envs([
-        ("WEFTLINE_BACKEND", "cuda"),
-        ("STAND_IN_MACHINE", "h100_nvswitch"),
-        ("HAS_MULTICAST", "1"),
-    ]))
+    let (tests, libraries) = (Tests::build(&folder)?, std::env::join_paths([driver, &folder.join("lib")])?);
+    let settings =
+        [("WEFTLINE_BACKEND", "cuda"), ("STAND_IN_MACHINE", "h100_nvswitch"), ("HAS_MULTICAST", "1")];
+    let run = |mode| shell::run(tests.command(mode).env("LD_LIBRARY_PATH", &libraries).envs(settings));
+    run("job").and_then(|()| run("thread"))
 }

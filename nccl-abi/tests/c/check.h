@@ -57,6 +57,7 @@ void leniency(ncclComm_t comm, int me);
 void call_configs(ncclComm_t comm, int me);
 void addresses(ncclComm_t comm, int me);
 void one_sided(ncclComm_t comm, int me);
+void grouped_windows(void);
 void windows_of_one_thread(void);
 void suspension(ncclComm_t comm, int me);
 void growth(ncclComm_t comm, int me);

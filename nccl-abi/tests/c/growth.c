@@ -1,4 +1,4 @@
-/* Two ranks take in the third, blocking and then not. */
+/* Two ranks take in the third, in each of the ways that NCCL allows. */
 #include "check.h"
 
 /* Passes the id from the rank `root` to all others. */
@@ -32,5 +32,17 @@ void growth(ncclComm_t world, int me) {
         if (pair) check_place(pair, me, 2);
         OK(ncclCommDestroy(larger));
     }
-    OK(ncclCommDestroy(pair));
+
+    /* A revoked communicator can still be split, and grow, as PyTorch has it do when a job is reconfigured. */
+    if (pair) OK(ncclCommRevoke(pair, NCCL_REVOKE_DEFAULT));
+    if (me == 0) OK(ncclCommGetUniqueId(pair, &id));
+    share(&id, 0, world);
+    OK(ncclCommGrow(pair, RANKS, &id, pair ? -1 : me, &larger, NULL)), OK(ncclCommAbort(pair));
+    check_place(larger, me, RANKS), check_place(world, me, RANKS);
+    OK(ncclCommRevoke(larger, NCCL_REVOKE_DEFAULT));
+    EACH(round, 2) {
+        OK(ncclCommSplit(larger, 0, -me, &pair, NULL));
+        check_place(pair, RANKS - 1 - me, RANKS), OK(ncclCommDestroy(pair));
+    }
+    OK(ncclCommDestroy(larger));
 }

@@ -49,7 +49,7 @@ int main(int count, char** arguments) {
     if (!strcmp(mode, "job")) {
         job();
     } else if (!strcmp(mode, "thread")) {
-        open_device();
+        grouped_windows();
         windows_of_one_thread();
     } else {
         CHECK(!strcmp(mode, "alone") && count == 3);

@@ -1,6 +1,9 @@
 /* Windows: the addresses in them, the teams, and what one thread can do with several ranks' windows. */
 #include "check.h"
 
+/* This many numbers are enough to be bound to multicast. */
+enum { BINDABLE = 1 << 20 };
+
 void addresses(ncclComm_t comm, int me) {
     /* Each rank has another size. */
     int count = PART * (me + 2), *own = series(count, me * WHOLE);
@@ -33,12 +36,31 @@ void addresses(ncclComm_t comm, int me) {
     REFUSED(ncclWinGetUserPtr(comm, window, &found), ncclInvalidArgument, "not registered");
 
     /* A symmetric window has a multicast address where the test is told that the machine has multicast. */
-    enum { BINDABLE = 1 << 20 };
     own = series(BINDABLE, 0);
     OK(ncclCommWindowRegister(comm, own, BINDABLE * sizeof(int), &window, NCCL_WIN_COLL_SYMMETRIC));
     OK(ncclGetLsaMultimemDevicePointer(window, 0, &found)), OK(ncclGetLsaMultimemDevicePointer(window, 64, &again));
     CHECK(found ? again == (char*)found + 64 : !again && !getenv("HAS_MULTICAST"));
     OK(ncclCommWindowDeregister(comm, window)), OK(ncclMemFree(own));
+}
+
+/* With multicast, the ranks bind each window together. One rank's second window must not wait for its first. */
+void grouped_windows(void) {
+    ncclComm_t comms[2];
+    ncclWindow_t windows[2][2];
+    int devices[2] = {0, getenv("HAS_MULTICAST") != NULL};
+    void *data[2][2], *found;
+    OK(ncclCommInitAll(comms, 2, devices)), OK(ncclGroupStart());
+    EACH(rank, 2) EACH(i, 2) {
+        device = devices[rank], open_device(), data[rank][i] = series(BINDABLE, 0);
+        OK(ncclCommWindowRegister(comms[rank], data[rank][i], BINDABLE * sizeof(int), &windows[rank][i], NCCL_WIN_COLL_SYMMETRIC));
+    }
+    OK(ncclGroupEnd());
+    EACH(rank, 2) EACH(i, 2) {
+        OK(ncclGetLsaMultimemDevicePointer(windows[rank][i], 0, &found)), CHECK(!found == !devices[1]);
+        OK(ncclCommWindowDeregister(comms[rank], windows[rank][i]));
+    }
+    EACH(rank, 2) OK(ncclCommDestroy(comms[rank]));
+    device = 0, open_device();
 }
 
 void windows_of_one_thread(void) {

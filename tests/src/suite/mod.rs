@@ -19,6 +19,7 @@ mod groups;
 mod huge;
 mod inference;
 mod late_access;
+mod lazy_windows;
 #[cfg(feature = "built-in")]
 mod levelzero;
 mod memory;
@@ -32,6 +33,7 @@ mod recovery;
 mod resources;
 mod serving;
 mod sharing;
+mod steering;
 mod surroundings;
 mod suspension;
 mod transfers;
@@ -55,6 +57,8 @@ pub fn all() -> Vec<Test> {
         uneven::tests,
         groups::tests,
         windows::tests,
+        lazy_windows::tests,
+        steering::tests,
         transfers::tests,
         user_kernels::tests,
         suspension::tests,
