@@ -113,7 +113,8 @@ def check_nccl_leniency():
 
 def check_nccl_windows():
     backend = dist.group.WORLD._get_backend(DEVICE)
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    # PyTorch offers NCCL's own allocator only on GPUs that have multicast.
+    pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         data = torch.empty(1 << 20, device=DEVICE)
     backend.register_mem_pool(pool, symm=True)
