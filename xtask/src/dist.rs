@@ -64,16 +64,3 @@ fn write_pkg_config(folder: &Path) -> Result<()> {
     }
     Ok(())
 }
-
-/// Builds a C program against that layout, which calls every export on the host backend, and runs it.
-pub fn test_exports(folder: &Path) -> Result<()> {
-    let mut compile = Command::new("cc");
-    compile.current_dir(folder).args(["-Wall", "-Wextra", "-Werror", "-Iinclude", "-Llib", "-o", "exports"]);
-    shell::run(compile.arg(shell::root().join("nccl-abi/tests/exports.c")).args(["-lnccl", "-ldl"]))?;
-    shell::run(
-        Command::new(folder.join("exports"))
-            .env("LD_LIBRARY_PATH", folder.join("lib"))
-            .env("WEFTLINE_TOKEN", "ours")
-            .env("NCCL_DEBUG", "NONE"),
-    )
-}

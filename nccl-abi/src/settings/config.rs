@@ -9,8 +9,9 @@ use weftline::{Builder, Error, Result};
 
 use super::variables::{self, is_set, variable};
 use super::{algorithms, features, network};
+use crate::signals::SignalConfig;
+use crate::versioned::UNSET;
 
-const UNSET: c_int = c_int::MIN;
 /// How long a failed call holds its stream. It outlasts the minute for which PyTorch's watchdog sleeps before it acts.
 const HOLD: Duration = Duration::from_secs(120);
 
@@ -30,6 +31,7 @@ pub struct RawConfig {
 #[derive(Default)]
 pub struct Config {
     pub is_blocking: Option<bool>,
+    pub signals: SignalConfig,
     max_blocks: Option<u32>,
     wants_sockets: bool,
 }
@@ -86,6 +88,8 @@ impl Config {
         let net = (!raw.net_name.is_null())
             .then(|| unsafe { CStr::from_ptr(raw.net_name) }.to_string_lossy().into());
         Ok(Self {
+            // SAFETY: the caller's promise.
+            signals: unsafe { SignalConfig::read(given) }?,
             is_blocking: number("NCCL_COMM_BLOCKING", raw.blocking, 0..=1)?.map(|number| number == 1),
             max_blocks: number("NCCL_MAX_CTAS", raw.max_blocks, 1..=c_int::MAX)?.map(|number| number as u32),
             wants_sockets: variable("NCCL_NET").or(net).is_some_and(|net| net.eq_ignore_ascii_case("socket")),

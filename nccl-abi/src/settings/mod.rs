@@ -19,10 +19,9 @@ use weftline::hal::Backend;
 use weftline::{Error, Result};
 
 pub use self::algorithms::exclusions;
-pub use self::config::{Config, RawConfig};
+pub use self::config::{Config, RawConfig, number};
 pub use self::features::allows;
 pub use self::logging::start_logging;
-pub use self::network::interface;
 pub use self::rendezvous::Rendezvous;
 
 /// The backend to use. It is the CPU only on request, since the CPU backend would dereference a device's pointers.

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use weftline::{Builder, Communicator, Error, ErrorKind, Rank, Result, UniqueId};
 use weftline_hal_support::auth;
 
+use super::network::{self, interface};
 use super::variables::{describe, variable};
-use super::{interface, network};
 use crate::boundary::lock;
 
 const SIZE: usize = 128;
