@@ -22,6 +22,10 @@ pub struct Arguments {
 
 const PACKAGES: [&str; 5] = ["pytorch-cpu=2.14", "numpy", "pip", "pytest", "mypy"];
 
+/// Three ranks on loopback. The `torchrun` script would start the interpreter from outside the virtual environment.
+const TORCHRUN: &str = "python -m torch.distributed.run --nproc-per-node 3 \
+    --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1";
+
 pub fn main(arguments: &Arguments) -> Result<()> {
     let python = shell::conda_prefix("python", &PACKAGES)?.join("bin/python");
     let wheels = arguments.wheel.clone().map_or_else(|| build(&python, arguments.slow), Ok)?;
@@ -37,6 +41,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     shell::run(
         user.command("cp").arg("-r").args(["tests", "examples"].map(|name| source.join(name))).arg("."),
     )?;
+    user.trains().context("DDP under torchrun failed")?;
     let marks = if arguments.slow { "" } else { "not slow" };
     shell::run(user.command("python").args(["-m", "pytest", "-ra", "--durations=5", "-m", marks, "tests"]))
 }
@@ -87,12 +92,16 @@ impl<'a> User<'a> {
 
     fn runs_the_readme(&self) -> Result<()> {
         std::fs::write(self.folder.join("readme.py"), outside::readme_example("python")?)?;
-        for launcher in
-            ["weftline run -n 3 -- python", "python -m torch.distributed.run --standalone --nproc-per-node 3"]
-        {
+        for launcher in ["weftline run -n 3 -- python", TORCHRUN] {
             let printed = self.shell(&format!("{launcher} readme.py"))?;
             ensure!(printed.matches("[3. 3. 3. 3.]").count() == 3, "under {launcher} it printed {printed:?}");
         }
+        Ok(())
+    }
+
+    fn trains(&self) -> Result<()> {
+        let printed = self.shell(&format!("{TORCHRUN} examples/ddp.py"))?;
+        ensure!(printed.matches("has the weights of one process").count() == 3, "it printed {printed:?}");
         Ok(())
     }
 
