@@ -46,6 +46,7 @@ pub struct Builder {
     trace_folder: Option<PathBuf>,
     plugins: Option<Vec<PathBuf>>,
     sequence_origin: u64,
+    refusal: Option<Error>,
 }
 
 /// How a rank's device is chosen when the builder names none.
@@ -211,6 +212,12 @@ impl Builder {
         Self { plugins: Some(paths.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// Makes connecting fail with `reason`, here and on the ranks that wait for this one. It is for a rank that has
+    /// found a fault in its own settings, and would leave the others waiting if it merely stayed away.
+    pub fn decline(self, reason: Error) -> Self {
+        Self { refusal: Some(reason), ..self }
+    }
+
     /// Where sequence numbers start, so that tests can reach their wrap.
     #[doc(hidden)]
     pub fn sequence_origin(self, sequence_origin: u64) -> Self {
@@ -320,7 +327,7 @@ impl Builder {
             membership.ports = setting(self.ports.clone(), "PORTS", parse_ports)?;
             membership.silence = setting(self.silence, "SILENCE", seconds)?.unwrap_or(membership.silence);
             membership.needs_majority = setting(self.needs_majority, "MAJORITY", flag)?.unwrap_or(true);
-            self.config(choice)
+            self.refusal.clone().map_or_else(|| self.config(choice), Err)
         };
         match configure() {
             Ok(config) => Communicator::connect(membership, config),

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use weftline::hal::Backend;
 use weftline::{Builder, Error, Result};
 
 use super::variables::{self, is_set, variable};
@@ -93,10 +94,17 @@ impl Config {
     }
 
     /// The settings of a communicator on `device`, as the variables are now.
+    ///
+    /// A bad variable fails the connection and not this call. Hosts have files of their own, so the other ranks may know
+    /// nothing of it, and would wait for ever.
     pub fn builder(&self, device: usize) -> Result<Builder> {
         variables::name_ignored();
-        let backend = super::backend()?;
-        let disabled = features::disabled(&*backend, device)?;
+        let builder = self.translate(&*super::backend()?, device);
+        Ok(builder.unwrap_or_else(|reason| Builder::new().decline(reason)))
+    }
+
+    fn translate(&self, backend: &dyn Backend, device: usize) -> Result<Builder> {
+        let disabled = features::disabled(backend, device)?;
         let mut builder = Builder::new().backend(backend.name()).device(device).disable(disabled);
         // As with NCCL, calls have no deadline by default. A failed call holds its stream, because the program may
         // use a result without checking for errors.

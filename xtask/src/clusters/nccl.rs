@@ -30,6 +30,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
             files as fn(&Lab<'_>) -> Result<()>,
         ),
         ("ranks_with_ids_of_their_own_meet_at_an_address_if_they_have_the_secret", comm_id),
+        ("a_bad_variable_on_one_host_fails_every_rank_with_its_cause", one_bad_host),
         ("traffic_keeps_to_one_family_of_addresses", family),
         ("algorithms_and_links_follow_variables_that_are_set_late", algorithms),
         ("stand_in_gpus_keep_their_multicast_unless_it_is_turned_down", gpus),
@@ -166,6 +167,18 @@ fn comm_id(lab: &Lab<'_>) -> Result<()> {
     start(0, 1, &other_ids, "shared")?.finish()?.succeeded()?;
     for rank in [start(0, 2, &ids, "shared")?, start(1, 2, &other_ids, "shared")?] {
         rank.finish()?.refused()?.said(1, &["error", "rank 1 has the id of another communicator"])?;
+    }
+    Ok(())
+}
+
+fn one_bad_host(lab: &Lab<'_>) -> Result<()> {
+    for bad in ["NCCL_ALGO=Rnig", "NCCL_SOCKET_IFNAME=absent", "WEFTLINE_DISABLE=absent"] {
+        let name = bad.split('=').next().unwrap_or_default();
+        // The first communicator has the ranks arrive at the second together.
+        let steps = |rank| format!("shared {} shared", ["", bad][rank]);
+        for ending in lab.attempt(&[1, 1], steps)? {
+            ending.refused()?.said(1, &["error", "rank 1", name])?;
+        }
     }
     Ok(())
 }
