@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use nix::unistd::{Uid, User};
 use weftline::Bytes;
 
 const SYSTEM_FILE: &str = "/etc/nccl.conf";
@@ -37,11 +38,19 @@ pub fn get() -> &'static Files {
         }
         match std::env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()) {
             Some(path) => files.read(path.as_ref(), true),
-            None => std::env::home_dir().iter().for_each(|home| files.read(&home.join(".nccl.conf"), false)),
+            None => file_at_home().iter().for_each(|path| files.read(path, false)),
         }
         files.read(SYSTEM_FILE.as_ref(), false);
         files
     })
+}
+
+/// NCCL looks in the account's home folder, even if a job's script has moved `HOME`. A container may have no account
+/// for its user, so `HOME` comes second.
+fn file_at_home() -> Option<PathBuf> {
+    let account = User::from_uid(Uid::current()).ok().flatten();
+    let homes = account.map(|account| account.dir).into_iter().chain(std::env::home_dir());
+    homes.map(|home| home.join(".nccl.conf")).find(|path| path.exists())
 }
 
 impl Files {

@@ -140,6 +140,13 @@ fn files(lab: &Lab<'_>) -> Result<()> {
         .said(1, &["NCCL_BUFFSIZE"])?;
     alone("NCCL_SOCKET_IFNAME= NCCL_DEBUG=LOUD")?.succeeded()?.said(1, &["ignoring NCCL_DEBUG"])?;
     alone("WEFTLINE_IFACE=lo")?.succeeded()?;
+    // The account's home folder comes before the one that `HOME` names.
+    lab.cluster.shell(
+        0,
+        "mkdir /etc/account; echo NCCL_SOCKET_IFNAME=from_account > /etc/account/.nccl.conf
+         echo root:x:0:0::/etc/account:/bin/sh > /etc/passwd",
+    )?;
+    alone("")?.refused()?.said(1, &["error", "(in /etc/account/.nccl.conf): from_account"])?;
     alone("WEFTLINE_NCCL_CONF=off")?.succeeded()?.said(0, &[""]).map(drop)
 }
 
