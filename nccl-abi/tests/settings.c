@@ -5,6 +5,7 @@
  *   shared       Joins by an id that rank 0 makes, and passes on through a file in FOLDER.
  *   own          Joins by an id that this rank makes.
  *   split        Splits the last communicator into one of the same ranks.
+ *   join         Like shared, with no sum, so that it suits any backend.
  *   gpus         Makes all ranks of another job, on four GPUs, and has them sum 1 MiB and leave.
  *   NAME=VALUE   Sets a variable, as a program may once it has loaded the library.
  *
@@ -107,7 +108,7 @@ int main(int argc, char** argv) {
             check(ncclCommInitRank(&comms[made], size, id, rank));
         }
         require(count_variables() == variables, "the library has changed the environment");
-        sum(comms[made], made + 1);
+        if (strcmp(*step, "join") != 0) sum(comms[made], made + 1);
         made++;
     }
     while (made > 0) check(ncclCommDestroy(comms[--made]));

@@ -22,6 +22,12 @@ const FALSE_NIC: &str =
     "mount -t tmpfs tmpfs /sys/class; nic=/sys/class/infiniband/mlx5_0; mkdir -p $nic/ports/1
     echo '1: CA' > $nic/node_type; echo InfiniBand > $nic/ports/1/link_layer";
 
+/// Runs a command on what seems to be the host `$STAND_IN_HOST`, with an IMEX channel. The stand-in's fabric needs all
+/// processes in one pid namespace.
+const DISGUISE: &str = r#"mount -t tmpfs tmpfs /dev; mkdir /dev/nvidia-caps-imex-channels
+    : > /dev/nvidia-caps-imex-channels/channel0; echo $STAND_IN_HOST > /dev/boot
+    mount --bind /dev/boot /proc/sys/kernel/random/boot_id; exec "$@""#;
+
 pub(super) fn scenarios(runner: &mut Runner<'_>) {
     let built = OnceCell::new();
     for (name, body) in [
@@ -34,6 +40,7 @@ pub(super) fn scenarios(runner: &mut Runner<'_>) {
         ("traffic_keeps_to_one_family_of_addresses", family),
         ("algorithms_and_links_follow_variables_that_are_set_late", algorithms),
         ("stand_in_gpus_keep_their_multicast_unless_it_is_turned_down", gpus),
+        ("stand_in_hosts_with_nvlink_between_them_do_without_it_on_request", fabric),
         ("infiniband_is_left_out_on_request", infiniband),
     ] {
         runner.scenario(&format!("nccl::{name}"), |runner| {
@@ -287,6 +294,28 @@ fn gpus(lab: &Lab<'_>) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+fn fabric(lab: &Lab<'_>) -> Result<()> {
+    // Each has the number of link domains on two hosts with two GPUs each.
+    let cases = [("", 1), ("NCCL_MNNVL_ENABLE=0", 2), ("NCCL_MNNVL_ENABLE=1 NCCL_CUMEM_ENABLE=0", 2)];
+    let steps = String::from_iter(cases.map(|(settings, _)| format!("{settings} join ")));
+    let ids = tempfile::tempdir()?;
+    let libraries = std::env::join_paths([lab.folder.join("lib"), stand_in::build_cuda()?])?;
+    let endings = lab.cluster.try_ranks(&[4], |rank, _, size| {
+        let job = lab.rank(rank, size, &ids, &format!("WEFTLINE_BACKEND=cuda NCCL_DEBUG=INFO {steps}"));
+        let disguise = Job::new("unshare").arguments("--mount sh -ec").argument(DISGUISE).argument("sh");
+        (disguise.running(job).env("LD_LIBRARY_PATH", &libraries).env("STAND_IN_MACHINE", "gb200"))
+            .env("STAND_IN_HOST", (rank / 2).to_string())
+            .env("CUDA_VISIBLE_DEVICES", (rank % 2).to_string())
+    })?;
+    endings.iter().try_for_each(|ending| ending.succeeded().map(drop))?;
+    let mut connections = endings[0].stderr.lines().filter(|line| line.contains(": connected "));
+    for (settings, domains) in cases {
+        let is_right = connections.next().is_some_and(|line| line.contains(&format!("domains={domains}")));
+        endings[0].expect(is_right, &format!("{domains} domains with {settings:?}"))?;
+    }
+    endings[0].said(0, &["no multicast"]).map(drop)
 }
 
 fn infiniband(lab: &Lab<'_>) -> Result<()> {
