@@ -76,7 +76,7 @@ def late_and_disagreeing_ranks(rank, size):
             dist.all_reduce(torch.ones(rank), group=confused)
     if rank == 2:
         with raises(PeerLostError, "rank 1"):
-            dist.barrier(aborted)
+            dist.recv(torch.ones(1), 1, aborted)
         with raises(TimedOutError, "waited 0.3s for rank 1"):
             dist.new_group([1, 2], timeout=BRIEF, use_local_synchronization=True)
     dist.barrier()
