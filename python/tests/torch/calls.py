@@ -1,6 +1,7 @@
 """Every call of the backend, against what one process computes. Usage: calls.py [cpu|cuda]"""
 
 import functools
+import time
 from datetime import timedelta
 
 import torch
@@ -150,6 +151,20 @@ def asynchronous(rank, size):
     same(functional.all_to_all_single(empty(size) + rank, None, None, world) + 0, [*range(size)])
 
 
+def a_wait_needs_no_later_call(rank, size):
+    for _ in range(3):
+        # The pauses let rank 0 wait for its second call while the group's thread is in the first.
+        time.sleep(0.05 * (rank > 0))
+        works = [dist.all_reduce(empty(1), async_op=True) for _ in range(3 if rank == 0 else 2)]
+        time.sleep(0.01)
+        works[1].wait()
+        if rank == 0:
+            dist.send(empty(1), 1)
+        if rank == 1:
+            dist.recv(empty(1), 0)
+        (works[2] if rank == 0 else dist.all_reduce(empty(1), async_op=True)).wait()
+
+
 def coalescing(rank, size):
     for device in (None, DEVICE):
         with dist._coalescing_manager(device=device, async_ops=True) as manager:
@@ -286,7 +301,8 @@ def streams_and_graphs(rank, size):
 
 def calls(rank, size):
     checks = [first_call_is_a_send, reductions, movement, asynchronous, coalescing, groups, refusals]
-    for check in [*checks, gloo_rules_for_sends if DEVICE.type == "cpu" else streams_and_graphs]:
+    on_cpu = [gloo_rules_for_sends, a_wait_needs_no_later_call]
+    for check in checks + (on_cpu if DEVICE.type == "cpu" else [streams_and_graphs]):
         check(rank, size)
         if rank == 0:
             print("ok", check.__name__, flush=True)

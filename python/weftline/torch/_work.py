@@ -144,11 +144,11 @@ class Lane:
                 self._thread.start()
             self._changed.notify()
 
-    def run_next(self, unless_started: Pending | None = None) -> None:
+    def run_next(self) -> None:
         """Runs the first task that no thread has taken, if there is one."""
         error = None
         with self.turn:
-            if not self._tasks or (unless_started is not None and unless_started.has_started):
+            if not self._tasks:
                 return
             task, work = self._tasks.popleft()
             work.has_started = True
@@ -186,13 +186,18 @@ class Lane:
 
 @never_compiled
 class Queued(Pending):
-    """A collective in a lane. A thread that waits for it runs it, which saves two changes of thread."""
+    """A collective in a lane. A thread that waits for it runs it if it can, to save two changes of thread."""
 
     def __init__(self, outputs: list[Tensor], lane: Lane) -> None:
         super().__init__(outputs)
         self._lane = lane
 
     def outlast(self) -> None:
-        while not self.has_started:
-            self._lane.run_next(unless_started=self)
+        # Whoever has the turn may go on to later calls, so waiting for the turn could outlast this one.
+        if self._lane.turn.acquire(blocking=False):
+            try:
+                while not self.has_started:
+                    self._lane.run_next()
+            finally:
+                self._lane.turn.release()
         super().outlast()
