@@ -165,6 +165,25 @@ def a_wait_needs_no_later_call(rank, size):
         (works[2] if rank == 0 else dist.all_reduce(empty(1), async_op=True)).wait()
 
 
+def callbacks_keep_their_place(rank, size):
+    """Rank 0 adds its callback to a complete future. The others add theirs first, and queue another call."""
+    for is_async in (False, True):
+        inner, later = empty(1) + 1, empty(1) + 10
+
+        def callback(_):
+            work = dist.all_reduce(inner, async_op=is_async)
+            return work and work.get_future().wait()
+
+        time.sleep(0.05 * (rank == 0))
+        first = dist.all_reduce(empty(1), async_op=True)
+        if rank == 0:
+            first.wait()
+        future = first.get_future().then(callback)
+        dist.all_reduce(later, async_op=True).wait()
+        future.wait()
+        same(torch.cat([inner, later]), [size, 10 * size])
+
+
 def coalescing(rank, size):
     for device in (None, DEVICE):
         with dist._coalescing_manager(device=device, async_ops=True) as manager:
@@ -301,7 +320,7 @@ def streams_and_graphs(rank, size):
 
 def calls(rank, size):
     checks = [first_call_is_a_send, reductions, movement, asynchronous, coalescing, groups, refusals]
-    on_cpu = [gloo_rules_for_sends, a_wait_needs_no_later_call]
+    on_cpu = [gloo_rules_for_sends, a_wait_needs_no_later_call, callbacks_keep_their_place]
     for check in checks + (on_cpu if DEVICE.type == "cpu" else [streams_and_graphs]):
         check(rank, size)
         if rank == 0:

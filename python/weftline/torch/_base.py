@@ -126,7 +126,8 @@ class GroupBase(dist.ProcessGroup):
             return self._cuda.issue(self._cuda.channel(device), plan, outputs, inputs, is_async, timeout)
         if is_async:
             work = Queued(outputs, self._lane)
-            self._lane.push(lambda: plans.run(plan, self._cpu, 0, timeout), work)
+            start = self._lane.run if self._lane.is_calling_back() else self._lane.push
+            start(lambda: plans.run(plan, self._cpu, 0, timeout), work)
             return work
         self._lane.drain()
         with self._lane.turn:

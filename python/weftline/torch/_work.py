@@ -130,8 +130,9 @@ class Lane:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_closed = False
-        # Held while a task runs. A signal handler may run within the task's wait, and must not block on it.
+        # Held while a task and its callbacks run. Those, or a signal handler, may take it again.
         self.turn: Any = threading.RLock()
+        self._calling_back: int | None = None
 
     def push(self, task: Callable[[], None], work: Pending) -> None:
         """Queues the task, whose end finishes `work`."""
@@ -146,24 +147,37 @@ class Lane:
 
     def run_next(self) -> None:
         """Runs the first task that no thread has taken, if there is one."""
-        error = None
         with self.turn:
-            if not self._tasks:
-                return
-            task, work = self._tasks.popleft()
-            work.has_started = True
-            try:
-                task()
-            except Exception as failure:
-                error = failure
-            except BaseException:
-                work.finish(AbortedError("the call was interrupted"))
-                raise
-        work.finish(error)
+            if self._tasks:
+                self.run(*self._tasks.popleft())
+
+    def is_calling_back(self) -> bool:
+        """Whether this thread is in a callback of a task's future, and so has the turn.
+
+        A callback's collectives must go ahead of the queued ones. On a rank where the future is already complete, the
+        callback runs as it is added, before the program queues any more.
+        """
+        return self._calling_back is not None and self._calling_back == threading.get_ident()
+
+    def run(self, task: Callable[[], None], work: Pending) -> None:
+        """Runs a task and finishes its work. The caller has the turn."""
+        work.has_started, error = True, None
+        try:
+            task()
+        except Exception as failure:
+            error = failure
+        except BaseException:
+            work.finish(AbortedError("the call was interrupted"))
+            raise
+        before, self._calling_back = self._calling_back, threading.get_ident()
+        try:
+            work.finish(error)
+        finally:
+            self._calling_back = before
 
     def drain(self) -> None:
-        """Runs all queued tasks. The last may still be running on another thread, which then holds the turn."""
-        while self._tasks:
+        """Runs the tasks that come before a new one. The last may go on in another thread, which holds the turn."""
+        while self._tasks and not self.is_calling_back():
             self.run_next()
 
     def close(self) -> None:
