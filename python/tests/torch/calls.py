@@ -1,6 +1,7 @@
 """Every call of the backend, against what one process computes. Usage: calls.py [cpu|cuda]"""
 
 import functools
+import multiprocessing
 import time
 from datetime import timedelta
 
@@ -296,6 +297,22 @@ def refusals(rank, size):
     same(tensor, total(size, 2))
 
 
+def a_forked_child_leaves_the_group_alone(rank, size):
+    def child():
+        for call in (dist.all_reduce, lambda tensor: dist.broadcast(tensor, 0), lambda tensor: dist.isend(tensor, 1)):
+            with raises(RuntimeError, "forked child"):
+                call(empty(1))
+        dist.group.WORLD.abort()
+        dist.destroy_process_group()
+
+    if rank == 0:
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        process.join()
+        assert process.exitcode == 0
+    dist.all_reduce(tensor := data(rank, 2))
+    same(tensor, total(size, 2))
+
+
 def streams_and_graphs(rank, size):
     # The input is ready only after a long kernel, and is dropped while its call is queued.
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -320,7 +337,12 @@ def streams_and_graphs(rank, size):
 
 def calls(rank, size):
     checks = [first_call_is_a_send, reductions, movement, asynchronous, coalescing, groups, refusals]
-    on_cpu = [gloo_rules_for_sends, a_wait_needs_no_later_call, callbacks_keep_their_place]
+    on_cpu = [
+        gloo_rules_for_sends,
+        a_wait_needs_no_later_call,
+        callbacks_keep_their_place,
+        a_forked_child_leaves_the_group_alone,
+    ]
     for check in checks + (on_cpu if DEVICE.type == "cpu" else [streams_and_graphs]):
         check(rank, size)
         if rank == 0:

@@ -4,7 +4,6 @@
 # mypy: disable-error-code="call-arg, arg-type, override"
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -108,11 +107,11 @@ class GroupBase(dist.ProcessGroup):
         self._mailbox, self._cuda = Mailbox(self._rendezvous), Cuda(self._rendezvous)
         self._local = _Local()
         self._splits: dict[tuple[int, ...], int] = {}
-        self._process = os.getpid()
         atexit.register(self._at_exit)
 
     def _submit(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
         """Runs, queues or coalesces a call. With no options it is asynchronous, as in C++."""
+        self._rendezvous.check_process()
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
         if (batch := self._local.batch) is not None:
@@ -180,6 +179,8 @@ class GroupBase(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
+        if self._rendezvous.is_inherited():
+            return
         self._lane.close()
         self._rendezvous.is_closed = True
         self._mailbox.close()
@@ -191,15 +192,16 @@ class GroupBase(dist.ProcessGroup):
 
     def abort(self) -> None:
         """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
+        if self._rendezvous.is_inherited():
+            return
         self._rendezvous.is_closed = True
         self._cpu.leave()
         self._cuda.leave()
         self.shutdown()
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._process:
-            # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
-            self.abort() if hasattr(sys, "last_value") else self.shutdown()
+        # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
+        self.abort() if hasattr(sys, "last_value") else self.shutdown()
 
     def split_group(
         self,

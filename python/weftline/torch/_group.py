@@ -58,6 +58,7 @@ class ProcessGroupWeftline(GroupBase):
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
         if data_type is None or operator is None or self._local.batch is not None or not plans.is_plain(tensor):
             return False
+        self._rendezvous.check_process()
         side, timeout = (tensor.data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
         self._lane.drain()
         with self._lane.turn:
@@ -153,6 +154,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is None or isinstance(opts, timedelta):
             timeout, opts = opts or timeout, dist.BarrierOptions()
             opts.timeout = timeout or opts.timeout
+        self._rendezvous.check_process()
         self._cuda.synchronize()
         return self._submit(plans.barrier(), [], [], opts)
 
@@ -167,6 +169,7 @@ class ProcessGroupWeftline(GroupBase):
         return self._transfer(tensors, peer, tag, is_send=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Done:
+        self._rendezvous.check_process()
         tensor = one(tensors)
         require(device_of([tensor]) == CPU, "only a CPU tensor can be received from any source; name the rank")
         return self._mailbox.receive(tensor, None, tag)
@@ -174,6 +177,7 @@ class ProcessGroupWeftline(GroupBase):
     recvAnysource = recv_anysource
 
     def _transfer(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Done:
+        self._rendezvous.check_process()
         self._notice_batch()
         batch = self._local.batch
         try:

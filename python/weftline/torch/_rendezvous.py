@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch._C._distributed_c10d import Store
 from torch.distributed import DistError
 
-from weftline._errors import AbortedError, Error, TimedOutError
+from weftline._errors import AbortedError, Error, InvalidArgumentError, TimedOutError
 from weftline.torch._link import Link
 from weftline.torch._native import Communicator, unique_id
 
@@ -40,6 +40,7 @@ class Rendezvous:
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], timeout: float) -> None:
         self.store, self.rank, self.ranks, self.timeout = store, rank, ranks, timeout
         self.is_closed = False
+        self._process = os.getpid()
         self._session = secrets.token_hex(16) if rank == 0 else self._learn_session()
         self._answered = 0
         self._announced: set[str] = set()
@@ -79,6 +80,14 @@ class Rendezvous:
         except DistError:
             poll(raise_if_lost, 1)
             raise
+
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which shares its parent's memory and sockets and must leave them alone."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_inherited():
+            raise InvalidArgumentError("a forked child, such as a DataLoader's worker, cannot use its parent's group")
 
     def check_members(self, members: Sequence[int]) -> None:
         if self.is_closed:
