@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import time
+import weakref
 from datetime import timedelta
 
 import torch
@@ -254,6 +255,18 @@ def gloo_rules_for_sends(rank, size):
     same(tensor, data(5, 2))
 
 
+def a_silent_peer_keeps_no_tensors(rank, size):
+    references = []
+    for sender in [2] + [1] * 20:
+        if rank == sender:
+            dist.send(empty(1), 0)
+        if rank == 0:
+            assert dist.recv(tensor := empty(1), sender if sender == 2 else None) == sender
+            references.append(weakref.ref(tensor))
+    assert sum(reference() is not None for reference in references) <= 3
+    dist.barrier()
+
+
 def groups(rank, size):
     # Older releases split only a group that is bound to a GPU.
     if dist.group.WORLD.bound_device_id or torch.__version__ >= "2.16":
@@ -339,6 +352,7 @@ def calls(rank, size):
     checks = [first_call_is_a_send, reductions, movement, asynchronous, coalescing, groups, refusals]
     on_cpu = [
         gloo_rules_for_sends,
+        a_silent_peer_keeps_no_tensors,
         a_wait_needs_no_later_call,
         callbacks_keep_their_place,
         a_forked_child_leaves_the_group_alone,

@@ -31,7 +31,7 @@ class Transfer(Pending):
     def __init__(self, mailbox: "Mailbox", name: str, tensor: Tensor, peer: int | None, tag: int) -> None:
         super().__init__([tensor])
         self.mailbox, self.name, self.tensor, self.peer, self.tag = mailbox, name, tensor, peer, tag
-        self.failed_sources = 0
+        self.failed_sources: set[int] = set()
 
     def outlast(self) -> None:
         timeout = self.mailbox.rendezvous.timeout
@@ -55,6 +55,8 @@ class _Route:
         self.lane = Lane(f"weftline-{self.name}")
         self.link: Link | None = None
         self.failure: Exception | None = None
+        # Whether the lane has a task that reads for the posted receives. The mailbox's lock guards it.
+        self.is_reading = False
 
     def run(self, plan: plans.Plan) -> None:
         try:
@@ -69,7 +71,8 @@ class _Route:
 
     def check(self) -> None:
         if self.failure is not None:
-            raise self.failure
+            # Each raise would add its frames, and their tensors, to the one traceback.
+            raise self.failure.with_traceback(None)
 
     def fail(self, error: Exception) -> None:
         """Ends the route's present and later work with the first error."""
@@ -118,7 +121,7 @@ class Mailbox:
         sources = range(len(self.rendezvous.ranks)) if peer is None else [peer]
         for source in sources:
             if source != self._rank:
-                self._start_reading(work, source)
+                self._start_reading(source)
         return work
 
     def give_up(self, work: Transfer, timeout: float) -> None:
@@ -160,11 +163,20 @@ class Mailbox:
                 self._posted.remove(work)
             return is_posted
 
-    def _start_reading(self, work: Transfer, source: int) -> None:
+    def _start_reading(self, source: int) -> None:
+        """One task reads for all receives. A task for each would pile up behind a silent peer, with their tensors."""
         route = self._route(source, self._rank)
 
-        def is_worth_connecting() -> bool:
-            if work not in self._posted or self.rendezvous.has_arrived(route.name, source):
+        def goes_on() -> bool:
+            with self._lock:
+                route.is_reading = bool(self._awaiting(source))
+                return route.is_reading
+
+        def has_news() -> bool:
+            with self._lock:
+                if not self._awaiting(source):
+                    return True
+            if self.rendezvous.has_arrived(route.name, source):
                 return True
             self.rendezvous.check_members([source])
             return False
@@ -172,21 +184,29 @@ class Mailbox:
         def read() -> None:
             try:
                 if route.link is None:
-                    poll(is_worth_connecting)
-                while work in self._posted:
+                    poll(has_news)
+                while goes_on():
                     route.run(plans.receive(header := _header(0, 0), 0))
                     tag, size = header.tolist()
                     self._arrive(source, tag, size, lambda target: route.run(plans.receive(target, 0)))
             except Exception as error:
-                self._lose_source(work, error)
+                with self._lock:
+                    route.is_reading, works = False, self._awaiting(source)
+                for work in works:
+                    self._lose_source(work, source, error)
 
-        route.lane.push(read, Pending([]))
-
-    def _lose_source(self, work: Transfer, error: Exception) -> None:
-        """A receive from any source outlives the ranks that end cleanly, as long as one is left."""
         with self._lock:
-            work.failed_sources += 1
-        if work.peer is None and work.failed_sources < len(self.rendezvous.ranks) - 1:
+            was_reading, route.is_reading = route.is_reading, True
+        if not was_reading:
+            route.lane.push(read, Pending([]))
+
+    def _awaiting(self, source: int) -> list[Transfer]:
+        return [work for work in self._posted if work.peer in (None, source)]
+
+    def _lose_source(self, work: Transfer, source: int, error: Exception) -> None:
+        """A receive from any source outlives the ranks that end cleanly, as long as one is left."""
+        work.failed_sources.add(source)
+        if work.peer is None and len(work.failed_sources) < len(self.rendezvous.ranks) - 1:
             try:
                 self.rendezvous.cpu.check(Communicator.status)
                 return
