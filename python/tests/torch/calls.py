@@ -114,6 +114,17 @@ def movement(rank, size):
     whole = empty(size, 3)
     dist.all_gather_into_tensor(whole.view(-1), whole[rank].copy_(data(rank, 3)))
     same(whole, torch.stack([data(other, 3) for other in everyone]))
+    # These overlap as an in-place call does on rank 0 alone.
+    dist.all_gather_into_tensor(whole.view(-1), whole[0].copy_(data(rank, 3)))
+    same(whole, torch.stack([data(other, 3) for other in everyone]))
+    dist.reduce_scatter_tensor(whole[0], whole.copy_(data(rank, size, 3)).view(-1))
+    same(whole[0], total(size, size, 3)[rank])
+    line = empty(size + 1) + rank
+    dist.all_to_all_single(line[1:], line[:-1])
+    same(line[1:], [*everyone])
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        dist.scatter(part := empty(1, dtype=torch.float16), [part + 1 for _ in everyone] if rank == 0 else None, 0)
+    same(part, [1])
     dist.all_gather_object(objects := [None] * size, {"rank": "x" * rank})
     assert objects == [{"rank": "x" * other} for other in everyone]
     dist.broadcast_object_list(objects := [rank, "a"], 1)

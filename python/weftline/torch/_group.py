@@ -113,7 +113,7 @@ class ProcessGroupWeftline(GroupBase):
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Done:
         outputs, inputs = self._wholes_and_parts(outputs, inputs)
-        parts = [plans.single("all_gather", output, input) for output, input in zip(outputs, inputs)]
+        parts = [plans.all_gather_single(output, input, self._rank) for output, input in zip(outputs, inputs)]
         return self._submit(plans.together(parts), outputs, inputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Done:
@@ -142,7 +142,7 @@ class ProcessGroupWeftline(GroupBase):
         output, input = dense(output), dense(input)
         same_dtype(output, input)
         counts = bytes_per_rank(input, input_rows, self._size) + bytes_per_rank(output, output_rows, self._size)
-        plan = plans.single("all_to_all", output, input, counts if input_rows or output_rows else None)
+        plan = plans.all_to_all_single(output, input, counts if input_rows or output_rows else None)
         return self._submit(plan, [output], [input], opts)
 
     # The names before PyTorch 2.13.

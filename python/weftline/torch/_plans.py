@@ -53,8 +53,15 @@ def deliver(buffer: Tensor, tensor: Tensor) -> None:
         tensor.copy_(buffer.view(tensor.shape))
 
 
+def apart(source: Tensor, target: Tensor, in_place: int | None = None) -> Tensor:
+    """The source, or a copy if it overlaps the target. It may start `in_place` bytes after the target does."""
+    distance = source.data_ptr() - target.data_ptr()
+    return source.clone() if -source.nbytes < distance < target.nbytes and distance != in_place else source
+
+
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    return readable(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    # Autocast leaves a call with `out` alone.
+    return torch.cat([tensor.reshape(-1) for tensor in tensors], out=room_for(tensors))
 
 
 def room_for(tensors: Sequence[Tensor]) -> Tensor:
@@ -89,10 +96,18 @@ def broadcast(tensor: Tensor, root: int, is_root: bool) -> Plan:
         deliver(buffer, tensor)
 
 
-def single(name: str, output: Tensor, input: Tensor, counts: list[int] | None = None) -> Plan:
-    """An all-gather or an all-to-all from one tensor to another. The counts are in bytes."""
-    source, target = readable(input), writable(output)
-    yield [move(name, source, target, counts=counts)]
+def all_gather_single(output: Tensor, input: Tensor, rank: int) -> Plan:
+    target = writable(output)
+    source = apart(readable(input), target, rank * input.nbytes)
+    yield [move("all_gather", source, target)]
+    deliver(target, output)
+
+
+def all_to_all_single(output: Tensor, input: Tensor, counts: list[int] | None) -> Plan:
+    """The counts are in bytes."""
+    target = writable(output)
+    source = apart(readable(input), target)
+    yield [move("all_to_all", source, target, counts=counts)]
     deliver(target, output)
 
 

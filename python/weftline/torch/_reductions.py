@@ -97,6 +97,8 @@ class Reduction:
             target = output
         else:
             target = source if output is input else source.new_empty(output.shape)
+        if target is not None and counts:
+            source = plans.apart(source, target, -sum(counts[: self._rank]) * source.element_size())
         # A complex number is reduced as its two parts.
         parts = 2 if source.is_complex() else 1
 
