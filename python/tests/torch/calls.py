@@ -213,6 +213,9 @@ def coalescing(rank, size):
             for part in (parts := [empty(1), empty(9)]):
                 dist.reduce_scatter_tensor(part, data(rank, len(part) * size))
         same(parts[1], total(size, 9 * size).view(size, 9)[rank])
+    with dist._coalescing_manager(device=DEVICE):
+        dist.broadcast(tensor := data(rank, 3), 1)
+    same(tensor, data(1, 3))
     dist.all_gather_coalesced(rows := [[empty(1), empty(2)] for _ in range(size)], [data(rank, 1), data(rank, 2)])
     same(rows[1][1], data(1, 2))
     after, before, count = (rank + 1) % size, (rank - 1) % size, 10 << 20

@@ -114,12 +114,13 @@ class GroupBase(dist.ProcessGroup):
         self._rendezvous.check_process()
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
-        if (batch := self._local.batch) is not None:
+        is_async = getattr(options, "asyncOp", True)
+        # The caller of a blocking call waits for it at once, so it cannot be put off to the end of a batch.
+        if is_async and (batch := self._local.batch) is not None:
             batch.plans.append(plan)
             batch.outputs += outputs
             batch.inputs += inputs
             return self._count_in(batch)
-        is_async = getattr(options, "asyncOp", True)
         timeout = seconds(getattr(options, "timeout", None)) or self._timeout
         if device != CPU:
             return self._cuda.issue(self._cuda.channel(device), plan, outputs, inputs, is_async, timeout)

@@ -56,7 +56,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts.asyncOp or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
             return False
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
-        if data_type is None or operator is None or self._local.batch is not None or not plans.is_plain(tensor):
+        if data_type is None or operator is None or not plans.is_plain(tensor):
             return False
         self._rendezvous.check_process()
         side, timeout = (tensor.data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
