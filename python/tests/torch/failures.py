@@ -142,9 +142,13 @@ def an_unheeded_failure_is_no_result(rank, size):
     if rank == 1:
         time.sleep(1)
         die()
-    dist.all_reduce(tensor)
+    work = dist.all_reduce(tensor, async_op=True)
+    work.wait()
     with raises(RuntimeError, "CUDA"):
         tensor.item()
+    for call in (work.wait, dist.barrier):
+        with raises(PeerLostError, "rank 1"):
+            call()
     with raises(PeerLostError, "rank 1"):
         dist.destroy_process_group()
     os._exit(0)

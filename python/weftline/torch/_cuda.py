@@ -24,6 +24,12 @@ from weftline.torch._work import Done, seconds
 _cuda: Any = torch.cuda
 
 
+def _is_capturing(device: torch.device) -> bool:
+    # PyTorch asks about the thread's current device, which is GPU 0 unless the program has set it on this thread.
+    with _cuda.device(device):
+        return bool(_cuda.is_current_stream_capturing())
+
+
 class _Channel:
     """A CUDA communicator, and the stream for its asynchronous calls."""
 
@@ -70,11 +76,13 @@ class Enqueued(Done):
     block_current_stream = synchronize
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.synchronize()
+        try:
+            self.synchronize()
+        finally:
+            self._channel.check()
         limit = seconds(timeout)
-        if (self._blocks or limit is not None) and not _cuda.is_current_stream_capturing():
+        if (self._blocks or limit is not None) and not _is_capturing(self._channel.device):
             self._channel.outlast(self._end, limit)
-        self._channel.check()
         return True
 
     def is_completed(self) -> bool:
@@ -91,7 +99,7 @@ class Enqueued(Done):
         """A future that is complete at once, and makes the streams of those who use it wait for the call."""
         channel = self._channel
         future: Future[list[Tensor]] = Future(devices=[channel.device])
-        with _cuda.stream(channel.stream):
+        with _cuda.device(channel.device), _cuda.stream(channel.stream):
             self.wait() if self._blocks else channel.stream.wait_event(self._end)
             future.set_result(self.outputs)
         return future
@@ -133,7 +141,8 @@ class Cuda:
             stream.wait_stream(current)
         try:
             # The plan's own buffers belong to the stream that is current here, so they are safe to free at once.
-            with _cuda.stream(stream) if is_async else contextlib.nullcontext():
+            # Leaving a stream restores that of the current device, which would make a context on a GPU not in use.
+            with _cuda.device(channel.device), _cuda.stream(stream) if is_async else contextlib.nullcontext():
                 plans.run(plan, channel.link, stream.cuda_stream, timeout)
                 is_capturing = _cuda.is_current_stream_capturing()
         except Error:
@@ -155,6 +164,7 @@ class Cuda:
     def synchronize(self) -> None:
         """Blocks until the group's calls have ended, and the current stream's work, as NCCL's barrier does."""
         for channel in list(self._channels.values()):
+            channel.check()
             streams = [_cuda.current_stream(channel.device)]
             # A send to one peer may rightly be received only after a barrier.
             if channel is self._channels.get(None):
@@ -190,7 +200,7 @@ class Cuda:
     def _connect(self, device: torch.device, peer: int | None) -> _Channel:
         rendezvous = self._rendezvous
         rendezvous.check_members([])
-        if _cuda.is_current_stream_capturing():
+        if _is_capturing(device):
             raise InvalidArgumentError("a group's first CUDA call connects, and cannot be captured; make one before")
         members = range(len(rendezvous.ranks)) if peer is None else sorted({rendezvous.rank, peer})
         name = "cuda" if peer is None else f"cuda-{members[0]}-{members[-1]}"
