@@ -349,6 +349,13 @@ def streams_and_graphs(rank, size):
         litter = [torch.full_like(mine, -1) for _ in range(4)]
         work.wait()
         same(whole, torch.cat([data(other, 1 << 20) + 1 for other in range(size)]))
+        torch.cuda._sleep(100_000_000)
+        # The factor is dropped too, and the call in front of its own keeps it from being read at once.
+        dist.all_reduce(whole, async_op=True)
+        work = dist.all_reduce(part := empty(1) + 1, dist._make_nccl_premul_sum(empty(1) + 2), async_op=True)
+        litter = [torch.full_like(part, -1) for _ in range(16)]
+        work.wait()
+        same(part, [2 * size])
     del litter
     first, second, graph = empty(1000), empty(1000), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

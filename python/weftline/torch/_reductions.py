@@ -88,6 +88,9 @@ class Reduction:
             return
         source = plans.readable(input).to(self._dtype)
         if isinstance(self._factor, Tensor):
+            if self._factor.is_cuda:
+                # The caller may free the factor while an asynchronous call is still queued.
+                self._factor.record_stream(torch.cuda.current_stream(self._factor.device))
             source = source * self._factor.to(source.device, source.dtype).reshape(())
         elif self._factor is not None:
             source = source * self._factor
