@@ -229,8 +229,8 @@ def coalescing(rank, size):
         same(received, data(before, len(tensor)))
 
 
-def first_call_is_a_send(rank, size):
-    group = dist.new_group()
+def first_call_is_a_send(rank, size, make=dist.new_group):
+    group = make()
     if rank == 2:
         dist.send(data(2, 5), 1, group)
     if rank == 1:
@@ -385,6 +385,7 @@ def calls(rank, size):
 
 
 def bound_to_a_device(rank, size):
+    first_call_is_a_send(rank, size, lambda: dist.split_group(split_ranks=[[*range(size)]]))
     for check in (first_call_is_a_send, groups):
         check(rank, size)
 

@@ -224,6 +224,9 @@ class GroupBase(dist.ProcessGroup):
         timeout = timeout or timedelta(seconds=self._rendezvous.timeout)
         group = type(self)(store, ranks.index(self._rank), members, timeout)
         group._name, group._description = group_name or f"{self._name}:split:{ranks}", group_desc or "undefined"
+        # PyTorch binds the new group to this one's device. Its sends then need the communicator of all its ranks.
+        if self.bound_device_id is not None:
+            group.eager_connect_single_device(self.bound_device_id)
         return group
 
     def eager_connect_single_device(self, device: torch.device) -> None:
