@@ -161,6 +161,9 @@ def asynchronous(rank, size):
     same(functional.reduce_scatter_tensor(data(rank, size), "sum", 0, world) + 0, total(size, size)[rank : rank + 1])
     dist.all_reduce(wrapped := functional.all_gather_tensor(data(rank, 1), 0, world))
     same(wrapped + 0, torch.cat([data(other, 1) for other in range(size)]) * size)
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(tensor := data(rank, 1 << 18), async_op=True)
+        same(functional.wait_tensor(tensor), total(size, 1 << 18))
     same(functional.all_to_all_single(empty(size) + rank, None, None, world) + 0, [*range(size)])
 
 

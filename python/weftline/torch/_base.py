@@ -27,6 +27,7 @@ from weftline.torch._stripes import Stripes
 from weftline.torch._work import Done, Lane, Pending, Queued, seconds
 
 CPU = torch.device("cpu")
+_graphs_take_calls_in_flight = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 
 @dataclass
@@ -114,7 +115,8 @@ class GroupBase(dist.ProcessGroup):
         self._rendezvous.check_process()
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
-        is_async = getattr(options, "asyncOp", True)
+        # A graph that is given a call in flight waits through a table that only PyTorch's C++ groups keep.
+        is_async = options is None or (getattr(options, "asyncOp", True) and not _graphs_take_calls_in_flight())
         # The caller of a blocking call waits for it at once, so it cannot be put off to the end of a batch.
         if is_async and (batch := self._local.batch) is not None:
             batch.plans.append(plan)
