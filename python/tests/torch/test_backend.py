@@ -64,5 +64,10 @@ def test_torchrun_restarts_and_exit(python):
 
 
 @pytest.mark.slow
+def test_common_ways_to_train_against_gloo(python):
+    assert "ok habits" in python("habits.py")
+
+
+@pytest.mark.slow
 def test_training_and_compiling(python):
     assert "ok compiled" in python("training.py", "--ranks", "3")
