@@ -24,7 +24,7 @@ def register() -> None:
 class _Plugins(dict[str, Any]):
     """PyTorch's table of plug-ins, whose `keys` leave this one out.
 
-    Before 2.16, a group such as "cpu:gloo" gets no default backend if the table has any keys. Programs that do not use
+    Before 2.14, a group such as "cpu:gloo" gets no default backend if the table has any keys. Programs that do not use
     Weftline must not change because it is installed.
     """
 

@@ -164,7 +164,7 @@ class GroupBase(dist.ProcessGroup):
     def _notice_batch(self) -> None:
         """Starts coalescing if the caller is `batch_isend_irecv`.
 
-        Before PyTorch 2.16, that function does not tell a group written in Python that a batch begins. On a GPU its
+        Before PyTorch 2.14, that function does not tell a group written in Python that a batch begins. On a GPU its
         sends and receives would then wait for each other, so the batch's length is read from the function's frame.
         """
         frame: Any = sys._getframe(1)
