@@ -135,7 +135,7 @@ def a_failed_call_holds_its_stream(rank, size):
     assert tensor.isnan().all()
 
 
-def an_unheeded_failure_is_no_result(rank, size):
+def an_unheeded_failure_is_no_result(rank, size, calls_again):
     os.environ["WEFTLINE_HOLD"] = "3"
     dist.all_reduce(tensor := torch.ones(1, device="cuda"))
     tensor.item()
@@ -146,18 +146,18 @@ def an_unheeded_failure_is_no_result(rank, size):
     work.wait()
     with raises(RuntimeError, "CUDA"):
         tensor.item()
-    for call in (work.wait, dist.barrier):
+    # Destroying the group raises only a failure that the program has not seen.
+    for call in (work.wait, dist.barrier) if calls_again else (dist.destroy_process_group,):
         with raises(PeerLostError, "rank 1"):
             call()
-    with raises(PeerLostError, "rank 1"):
-        dist.destroy_process_group()
     os._exit(0)
 
 
 if __name__ == "__main__":
     if DEVICE.type == "cuda":
         run(a_failed_call_holds_its_stream, 3, killed=[2])
-        run(an_unheeded_failure_is_no_result, 2, killed=[1])
+        for calls_again in (False, True):
+            run(an_unheeded_failure_is_no_result, 2, calls_again, killed=[1])
     else:
         run(a_lost_rank_is_named, 3, killed=[2])
         run(late_and_disagreeing_ranks, 3)
