@@ -1,6 +1,9 @@
 """Every call of the backend, against what one process computes. Usage: calls.py [cpu|cuda]"""
 
 import functools
+import multiprocessing
+import time
+import weakref
 from datetime import timedelta
 
 import torch
@@ -111,6 +114,17 @@ def movement(rank, size):
     whole = empty(size, 3)
     dist.all_gather_into_tensor(whole.view(-1), whole[rank].copy_(data(rank, 3)))
     same(whole, torch.stack([data(other, 3) for other in everyone]))
+    # These overlap as an in-place call does on rank 0 alone.
+    dist.all_gather_into_tensor(whole.view(-1), whole[0].copy_(data(rank, 3)))
+    same(whole, torch.stack([data(other, 3) for other in everyone]))
+    dist.reduce_scatter_tensor(whole[0], whole.copy_(data(rank, size, 3)).view(-1))
+    same(whole[0], total(size, size, 3)[rank])
+    line = empty(size + 1) + rank
+    dist.all_to_all_single(line[1:], line[:-1])
+    same(line[1:], [*everyone])
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        dist.scatter(part := empty(1, dtype=torch.float16), [part + 1 for _ in everyone] if rank == 0 else None, 0)
+    same(part, [1])
     dist.all_gather_object(objects := [None] * size, {"rank": "x" * rank})
     assert objects == [{"rank": "x" * other} for other in everyone]
     dist.broadcast_object_list(objects := [rank, "a"], 1)
@@ -147,7 +161,43 @@ def asynchronous(rank, size):
     same(functional.reduce_scatter_tensor(data(rank, size), "sum", 0, world) + 0, total(size, size)[rank : rank + 1])
     dist.all_reduce(wrapped := functional.all_gather_tensor(data(rank, 1), 0, world))
     same(wrapped + 0, torch.cat([data(other, 1) for other in range(size)]) * size)
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(tensor := data(rank, 1 << 18), async_op=True)
+        same(functional.wait_tensor(tensor), total(size, 1 << 18))
     same(functional.all_to_all_single(empty(size) + rank, None, None, world) + 0, [*range(size)])
+
+
+def a_wait_needs_no_later_call(rank, size):
+    for _ in range(3):
+        # The pauses let rank 0 wait for its second call while the group's thread is in the first.
+        time.sleep(0.05 * (rank > 0))
+        works = [dist.all_reduce(empty(1), async_op=True) for _ in range(3 if rank == 0 else 2)]
+        time.sleep(0.01)
+        works[1].wait()
+        if rank == 0:
+            dist.send(empty(1), 1)
+        if rank == 1:
+            dist.recv(empty(1), 0)
+        (works[2] if rank == 0 else dist.all_reduce(empty(1), async_op=True)).wait()
+
+
+def callbacks_keep_their_place(rank, size):
+    """Rank 0 adds its callback to a complete future. The others add theirs first, and queue another call."""
+    for is_async in (False, True):
+        inner, later = empty(1) + 1, empty(1) + 10
+
+        def callback(_):
+            work = dist.all_reduce(inner, async_op=is_async)
+            return work and work.get_future().wait()
+
+        time.sleep(0.05 * (rank == 0))
+        first = dist.all_reduce(empty(1), async_op=True)
+        if rank == 0:
+            first.wait()
+        future = first.get_future().then(callback)
+        dist.all_reduce(later, async_op=True).wait()
+        future.wait()
+        same(torch.cat([inner, later]), [size, 10 * size])
 
 
 def coalescing(rank, size):
@@ -166,6 +216,9 @@ def coalescing(rank, size):
             for part in (parts := [empty(1), empty(9)]):
                 dist.reduce_scatter_tensor(part, data(rank, len(part) * size))
         same(parts[1], total(size, 9 * size).view(size, 9)[rank])
+    with dist._coalescing_manager(device=DEVICE):
+        dist.broadcast(tensor := data(rank, 3), 1)
+    same(tensor, data(1, 3))
     dist.all_gather_coalesced(rows := [[empty(1), empty(2)] for _ in range(size)], [data(rank, 1), data(rank, 2)])
     same(rows[1][1], data(1, 2))
     after, before, count = (rank + 1) % size, (rank - 1) % size, 10 << 20
@@ -179,8 +232,8 @@ def coalescing(rank, size):
         same(received, data(before, len(tensor)))
 
 
-def first_call_is_a_send(rank, size):
-    group = dist.new_group()
+def first_call_is_a_send(rank, size, make=dist.new_group):
+    group = make()
     if rank == 2:
         dist.send(data(2, 5), 1, group)
     if rank == 1:
@@ -217,6 +270,18 @@ def gloo_rules_for_sends(rank, size):
     dist.group.WORLD.send([data(5, 2)], rank, 1).wait()
     dist.group.WORLD.recv([tensor := empty(2)], rank, 1).wait()
     same(tensor, data(5, 2))
+
+
+def a_silent_peer_keeps_no_tensors(rank, size):
+    references = []
+    for sender in [2] + [1] * 20:
+        if rank == sender:
+            dist.send(empty(1), 0)
+        if rank == 0:
+            assert dist.recv(tensor := empty(1), sender if sender == 2 else None) == sender
+            references.append(weakref.ref(tensor))
+    assert sum(reference() is not None for reference in references) <= 3
+    dist.barrier()
 
 
 def groups(rank, size):
@@ -262,6 +327,22 @@ def refusals(rank, size):
     same(tensor, total(size, 2))
 
 
+def a_forked_child_leaves_the_group_alone(rank, size):
+    def child():
+        for call in (dist.all_reduce, lambda tensor: dist.broadcast(tensor, 0), lambda tensor: dist.isend(tensor, 1)):
+            with raises(RuntimeError, "forked child"):
+                call(empty(1))
+        dist.group.WORLD.abort()
+        dist.destroy_process_group()
+
+    if rank == 0:
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        process.join()
+        assert process.exitcode == 0
+    dist.all_reduce(tensor := data(rank, 2))
+    same(tensor, total(size, 2))
+
+
 def streams_and_graphs(rank, size):
     # The input is ready only after a long kernel, and is dropped while its call is queued.
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -271,6 +352,13 @@ def streams_and_graphs(rank, size):
         litter = [torch.full_like(mine, -1) for _ in range(4)]
         work.wait()
         same(whole, torch.cat([data(other, 1 << 20) + 1 for other in range(size)]))
+        torch.cuda._sleep(100_000_000)
+        # The factor is dropped too, and the call in front of its own keeps it from being read at once.
+        dist.all_reduce(whole, async_op=True)
+        work = dist.all_reduce(part := empty(1) + 1, dist._make_nccl_premul_sum(empty(1) + 2), async_op=True)
+        litter = [torch.full_like(part, -1) for _ in range(16)]
+        work.wait()
+        same(part, [2 * size])
     del litter
     first, second, graph = empty(1000), empty(1000), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -286,13 +374,21 @@ def streams_and_graphs(rank, size):
 
 def calls(rank, size):
     checks = [first_call_is_a_send, reductions, movement, asynchronous, coalescing, groups, refusals]
-    for check in [*checks, gloo_rules_for_sends if DEVICE.type == "cpu" else streams_and_graphs]:
+    on_cpu = [
+        gloo_rules_for_sends,
+        a_silent_peer_keeps_no_tensors,
+        a_wait_needs_no_later_call,
+        callbacks_keep_their_place,
+        a_forked_child_leaves_the_group_alone,
+    ]
+    for check in checks + (on_cpu if DEVICE.type == "cpu" else [streams_and_graphs]):
         check(rank, size)
         if rank == 0:
             print("ok", check.__name__, flush=True)
 
 
 def bound_to_a_device(rank, size):
+    first_call_is_a_send(rank, size, lambda: dist.split_group(split_ranks=[[*range(size)]]))
     for check in (first_call_is_a_send, groups):
         check(rank, size)
 

@@ -76,7 +76,7 @@ def late_and_disagreeing_ranks(rank, size):
             dist.all_reduce(torch.ones(rank), group=confused)
     if rank == 2:
         with raises(PeerLostError, "rank 1"):
-            dist.barrier(aborted)
+            dist.recv(torch.ones(1), 1, aborted)
         with raises(TimedOutError, "waited 0.3s for rank 1"):
             dist.new_group([1, 2], timeout=BRIEF, use_local_synchronization=True)
     dist.barrier()
@@ -135,25 +135,29 @@ def a_failed_call_holds_its_stream(rank, size):
     assert tensor.isnan().all()
 
 
-def an_unheeded_failure_is_no_result(rank, size):
+def an_unheeded_failure_is_no_result(rank, size, calls_again):
     os.environ["WEFTLINE_HOLD"] = "3"
     dist.all_reduce(tensor := torch.ones(1, device="cuda"))
     tensor.item()
     if rank == 1:
         time.sleep(1)
         die()
-    dist.all_reduce(tensor)
+    work = dist.all_reduce(tensor, async_op=True)
+    work.wait()
     with raises(RuntimeError, "CUDA"):
         tensor.item()
-    with raises(PeerLostError, "rank 1"):
-        dist.destroy_process_group()
+    # Destroying the group raises only a failure that the program has not seen.
+    for call in (work.wait, dist.barrier) if calls_again else (dist.destroy_process_group,):
+        with raises(PeerLostError, "rank 1"):
+            call()
     os._exit(0)
 
 
 if __name__ == "__main__":
     if DEVICE.type == "cuda":
         run(a_failed_call_holds_its_stream, 3, killed=[2])
-        run(an_unheeded_failure_is_no_result, 2, killed=[1])
+        for calls_again in (False, True):
+            run(an_unheeded_failure_is_no_result, 2, calls_again, killed=[1])
     else:
         run(a_lost_rank_is_named, 3, killed=[2])
         run(late_and_disagreeing_ranks, 3)

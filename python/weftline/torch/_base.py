@@ -4,7 +4,6 @@
 # mypy: disable-error-code="call-arg, arg-type, override"
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -28,6 +27,7 @@ from weftline.torch._stripes import Stripes
 from weftline.torch._work import Done, Lane, Pending, Queued, seconds
 
 CPU = torch.device("cpu")
+_graphs_take_calls_in_flight = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 
 @dataclass
@@ -108,25 +108,28 @@ class GroupBase(dist.ProcessGroup):
         self._mailbox, self._cuda = Mailbox(self._rendezvous), Cuda(self._rendezvous)
         self._local = _Local()
         self._splits: dict[tuple[int, ...], int] = {}
-        self._process = os.getpid()
         atexit.register(self._at_exit)
 
     def _submit(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
         """Runs, queues or coalesces a call. With no options it is asynchronous, as in C++."""
+        self._rendezvous.check_process()
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
-        if (batch := self._local.batch) is not None:
+        # A graph that is given a call in flight waits through a table that only PyTorch's C++ groups keep.
+        is_async = options is None or (getattr(options, "asyncOp", True) and not _graphs_take_calls_in_flight())
+        # The caller of a blocking call waits for it at once, so it cannot be put off to the end of a batch.
+        if is_async and (batch := self._local.batch) is not None:
             batch.plans.append(plan)
             batch.outputs += outputs
             batch.inputs += inputs
             return self._count_in(batch)
-        is_async = getattr(options, "asyncOp", True)
         timeout = seconds(getattr(options, "timeout", None)) or self._timeout
         if device != CPU:
             return self._cuda.issue(self._cuda.channel(device), plan, outputs, inputs, is_async, timeout)
         if is_async:
             work = Queued(outputs, self._lane)
-            self._lane.push(lambda: plans.run(plan, self._cpu, 0, timeout), work)
+            start = self._lane.run if self._lane.is_calling_back() else self._lane.push
+            start(lambda: plans.run(plan, self._cpu, 0, timeout), work)
             return work
         self._lane.drain()
         with self._lane.turn:
@@ -161,7 +164,7 @@ class GroupBase(dist.ProcessGroup):
     def _notice_batch(self) -> None:
         """Starts coalescing if the caller is `batch_isend_irecv`.
 
-        Before PyTorch 2.16, that function does not tell a group written in Python that a batch begins. On a GPU its
+        Before PyTorch 2.14, that function does not tell a group written in Python that a batch begins. On a GPU its
         sends and receives would then wait for each other, so the batch's length is read from the function's frame.
         """
         frame: Any = sys._getframe(1)
@@ -179,6 +182,8 @@ class GroupBase(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
+        if self._rendezvous.is_inherited():
+            return
         self._lane.close()
         self._rendezvous.is_closed = True
         self._mailbox.close()
@@ -190,15 +195,16 @@ class GroupBase(dist.ProcessGroup):
 
     def abort(self) -> None:
         """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
+        if self._rendezvous.is_inherited():
+            return
         self._rendezvous.is_closed = True
         self._cpu.leave()
         self._cuda.leave()
         self.shutdown()
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._process:
-            # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
-            self.abort() if hasattr(sys, "last_value") else self.shutdown()
+        # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
+        self.abort() if hasattr(sys, "last_value") else self.shutdown()
 
     def split_group(
         self,
@@ -220,6 +226,9 @@ class GroupBase(dist.ProcessGroup):
         timeout = timeout or timedelta(seconds=self._rendezvous.timeout)
         group = type(self)(store, ranks.index(self._rank), members, timeout)
         group._name, group._description = group_name or f"{self._name}:split:{ranks}", group_desc or "undefined"
+        # PyTorch binds the new group to this one's device. Its sends then need the communicator of all its ranks.
+        if self.bound_device_id is not None:
+            group.eager_connect_single_device(self.bound_device_id)
         return group
 
     def eager_connect_single_device(self, device: torch.device) -> None:

@@ -56,8 +56,9 @@ class ProcessGroupWeftline(GroupBase):
         if opts.asyncOp or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
             return False
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
-        if data_type is None or operator is None or self._local.batch is not None or not plans.is_plain(tensor):
+        if data_type is None or operator is None or not plans.is_plain(tensor):
             return False
+        self._rendezvous.check_process()
         side, timeout = (tensor.data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
         self._lane.drain()
         with self._lane.turn:
@@ -112,7 +113,7 @@ class ProcessGroupWeftline(GroupBase):
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Done:
         outputs, inputs = self._wholes_and_parts(outputs, inputs)
-        parts = [plans.single("all_gather", output, input) for output, input in zip(outputs, inputs)]
+        parts = [plans.all_gather_single(output, input, self._rank) for output, input in zip(outputs, inputs)]
         return self._submit(plans.together(parts), outputs, inputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Done:
@@ -141,7 +142,7 @@ class ProcessGroupWeftline(GroupBase):
         output, input = dense(output), dense(input)
         same_dtype(output, input)
         counts = bytes_per_rank(input, input_rows, self._size) + bytes_per_rank(output, output_rows, self._size)
-        plan = plans.single("all_to_all", output, input, counts if input_rows or output_rows else None)
+        plan = plans.all_to_all_single(output, input, counts if input_rows or output_rows else None)
         return self._submit(plan, [output], [input], opts)
 
     # The names before PyTorch 2.13.
@@ -153,6 +154,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is None or isinstance(opts, timedelta):
             timeout, opts = opts or timeout, dist.BarrierOptions()
             opts.timeout = timeout or opts.timeout
+        self._rendezvous.check_process()
         self._cuda.synchronize()
         return self._submit(plans.barrier(), [], [], opts)
 
@@ -167,6 +169,7 @@ class ProcessGroupWeftline(GroupBase):
         return self._transfer(tensors, peer, tag, is_send=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Done:
+        self._rendezvous.check_process()
         tensor = one(tensors)
         require(device_of([tensor]) == CPU, "only a CPU tensor can be received from any source; name the rank")
         return self._mailbox.receive(tensor, None, tag)
@@ -174,6 +177,7 @@ class ProcessGroupWeftline(GroupBase):
     recvAnysource = recv_anysource
 
     def _transfer(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Done:
+        self._rendezvous.check_process()
         self._notice_batch()
         batch = self._local.batch
         try:
