@@ -40,11 +40,13 @@ pub struct Array {
     pub producer: Producer,
     /// Keeps the elements allocated: a capsule, or a [`Buffer`].
     pub owner: Py<PyAny>,
+    /// A function that tells whether the framework has moved the elements all the same.
+    has_moved: Option<Py<PyAny>>,
 }
 
 /// What `weftline._arrays.export` returns.
 #[derive(FromPyObject)]
-struct Export<'py>(Bound<'py, PyAny>, bool, Option<String>, Option<usize>, bool);
+struct Export<'py>(Bound<'py, PyAny>, bool, Option<String>, Option<usize>, bool, Option<Py<PyAny>>);
 
 /// A stream's handle, with one spelling for the legacy default stream.
 pub fn stream_at(handle: usize) -> Stream {
@@ -65,6 +67,7 @@ impl Array {
         access: Access,
     ) -> Outcome<Self> {
         let refuse = |trouble: &dyn std::fmt::Display| member.refuse(format!("`{name}` {trouble}"));
+        let mut has_moved = None;
         let (view, producer, owner) = if let Some(capsule) = export_plain_numpy(object) {
             (dlpack::import(&capsule, false).map_err(|trouble| refuse(&trouble))?, Producer::Host, capsule)
         } else if let Ok(buffer) = object.cast::<Buffer>() {
@@ -76,13 +79,14 @@ impl Array {
                 (object.py(), member.device.is_some_and(|device| device.kind == Device::CUDA));
             let own_stream = is_cuda.then(|| member.own_stream()).transpose()?.map(|stream| stream.0);
             let export = EXPORT.import(py, "weftline._arrays", "export")?;
-            let Export(capsule, is_writable, dtype, stream, guards_memory) =
+            let Export(capsule, is_writable, dtype, stream, guards_memory, check) =
                 match export.call1((object, name, access == Access::Write, own_stream)) {
                     Err(error) if error.is_instance_of::<PyBufferError>(py) => {
                         return Err(refuse(&format_args!("cannot be used: {}", error.value(py))));
                     }
                     export => export?.extract()?,
                 };
+            has_moved = check;
             let mut view = dlpack::import(&capsule, is_writable).map_err(|trouble| refuse(&trouble))?;
             if let Some(dtype) = dtype {
                 view.dtype = Dtype::named(&dtype)
@@ -111,7 +115,18 @@ impl Array {
             )));
         }
         let producer = if view.device.is_host() { Producer::Host } else { producer };
-        Ok(Self { name, view, access, producer, owner: owner.unbind() })
+        Ok(Self { name, view, access, producer, owner: owner.unbind(), has_moved })
+    }
+
+    /// Refuses an array that the program has resized since it was borrowed.
+    pub fn check_in_place(&self, py: Python<'_>, member: &Member) -> Outcome {
+        if let Some(has_moved) = &self.has_moved
+            && self.view.len != 0
+            && has_moved.bind(py).call0()?.is_truthy()?
+        {
+            return Err(member.refuse(format!("`{}` was resized before the end of its group", self.name)));
+        }
+        Ok(())
     }
 
     /// The length in the library's elements.

@@ -4,6 +4,7 @@ No framework is imported here: one whose array has been passed is loaded already
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's numbers for these devices.
@@ -21,6 +22,8 @@ class Export(NamedTuple):
     stream: int | None = None
     # Whether the framework keeps the memory, once freed, from all but later work on that stream.
     guards_memory: bool = False
+    # Tells whether the elements have left the capsule's address, if the framework can move them although they are lent.
+    has_moved: Callable[[], bool] | None = None
 
 
 def export(array: Any, name: str, is_written: bool, own_stream: int | None) -> Export:
@@ -53,20 +56,28 @@ def _export_torch(torch: Any, tensor: Any, is_written: bool) -> Export:
         raise BufferError("it is a sparse, nested, quantised or meta tensor; pass a dense one")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BufferError(f"a {type(tensor).__name__} need not hold its own elements; pass its local tensor")
+    storage, end = tensor.untyped_storage(), (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+    if storage.nbytes() < end and tensor.numel() != 0 and tensor.is_contiguous():
+        raise BufferError("its storage has been freed or shrunk, as that of a sharded parameter is")
     if is_written and not tensor.is_inference():
         # A backward pass that has saved the old elements then fails, and does not use the new ones.
         torch.autograd.graph.increment_version(tensor)
 
-    # Unlike `__dlpack__`, this works whichever GPU is current.
-    capsule = torch.utils.dlpack.to_dlpack(tensor)
+    # Unlike `__dlpack__`, this works whichever GPU is current. The alias keeps the storage if the tensor gets another.
+    capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
+    address = storage.data_ptr()
+
+    def has_moved() -> bool:
+        return bool(storage.data_ptr() != address or storage.nbytes() < end)
+
     if not tensor.is_cuda:
-        return Export(capsule, True)
+        return Export(capsule, True, None, None, False, has_moved)
     stream = torch.cuda.current_stream(tensor.device)
     # A storage that cannot be resized is borrowed, so PyTorch's allocator has no say in its reuse.
-    guards_memory = tensor.untyped_storage().resizable() and torch.cuda.get_allocator_backend() == "native"
+    guards_memory = storage.resizable() and torch.cuda.get_allocator_backend() == "native"
     if guards_memory:
         tensor.record_stream(stream)
-    return Export(capsule, True, None, stream.cuda_stream, guards_memory)
+    return Export(capsule, True, None, stream.cuda_stream, guards_memory, has_moved)
 
 
 def _check_layout(array: Any) -> None:

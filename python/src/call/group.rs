@@ -61,6 +61,12 @@ impl Group {
         });
         let mut requests =
             requests.ok_or_else(|| Error::invalid("a group must end on the thread that began it"))?;
-        if kind.is_some() || requests.is_empty() { Ok(()) } else { issue::issue(py, &mut requests) }
+        if kind.is_some() || requests.is_empty() {
+            return Ok(());
+        }
+        for Request { call, .. } in &requests {
+            call.arrays.iter().flatten().try_for_each(|array| array.check_in_place(py, &call.member))?;
+        }
+        issue::issue(py, &mut requests)
     }
 }

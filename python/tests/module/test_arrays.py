@@ -166,6 +166,29 @@ def test_torch(alone):
         assert summed(parameter, torch.zeros(2)).tolist() == [6, 6]
 
 
+def test_torch_storage_that_goes_away(alone):
+    torch = pytest.importorskip("torch")
+    for nbytes in 0, 28:
+        x = torch.ones(8)[4:]
+        x.untyped_storage().resize_(nbytes)
+        with refused("freed or shrunk"):
+            alone.all_reduce(x)
+
+    x, out = torch.ones(8), torch.zeros(8)
+    with refused("`x` was resized"), weftline.Group():
+        alone.all_reduce(x, out)
+        x.resize_(1 << 16)
+    assert not out.any()
+
+    # The call keeps the elements that it was given.
+    x = torch.ones(8)
+    with weftline.Group():
+        alone.all_reduce(x, out)
+        x.data = torch.zeros(8)
+        _takes_freed_memory = [torch.zeros(8) for _ in range(16)]
+    assert out.tolist() == [1] * 8
+
+
 def test_jax(alone):
     jax = pytest.importorskip("jax")
     jnp = jax.numpy
