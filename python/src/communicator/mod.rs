@@ -9,8 +9,9 @@ mod memory;
 mod one_sided;
 mod regroup;
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use weftline::{Error, ErrorKind, Rank};
@@ -20,7 +21,7 @@ pub use self::memory::Registration;
 use crate::call::{Call, Object, held};
 use crate::courier::lock;
 use crate::element::Dtype;
-use crate::error::Outcome;
+use crate::error::{Failure, Outcome};
 use crate::interpreter;
 use crate::member::Member;
 
@@ -35,6 +36,8 @@ use crate::member::Member;
 pub struct Communicator {
     /// Absent once the communicator is closed.
     member: Mutex<Option<Arc<Member>>>,
+    /// How many threads hold the member only for a moment, in [`Self::ask`].
+    askers: AtomicUsize,
     rank: Rank,
     size: usize,
     generation: u32,
@@ -44,7 +47,7 @@ impl Communicator {
     pub fn new(communicator: weftline::Communicator) -> Self {
         let (rank, size) = (communicator.rank(), communicator.size());
         let member = Mutex::new(Some(Arc::new(Member::new(communicator))));
-        Self { member, rank, size, generation: interpreter::generation() }
+        Self { member, askers: AtomicUsize::new(0), rank, size, generation: interpreter::generation() }
     }
 
     fn is_inherited(&self) -> bool {
@@ -70,7 +73,13 @@ impl Communicator {
         question: impl FnOnce(&weftline::Communicator) -> weftline::Result<T> + Send,
     ) -> Outcome<T> {
         let member = self.member()?;
-        py.detach(|| question(&member.communicator)).map_err(|error| member.raising(error))
+        self.askers.fetch_add(1, Ordering::Relaxed);
+        py.detach(move || {
+            let answer = question(&member.communicator).map_err(|error| member.raising(error));
+            drop(member);
+            self.askers.fetch_sub(1, Ordering::Release);
+            answer
+        })
     }
 
     /// The type that a name, or any framework's dtype, stands for.
@@ -83,8 +92,11 @@ impl Communicator {
     fn stop(&self, py: Python<'_>, stop: fn(&weftline::Communicator)) {
         if let Ok(member) = self.member() {
             member.is_failure_known.store(true, Ordering::Relaxed);
-            py.detach(move || stop(&member.communicator));
         }
+        let _ = self.ask(py, |communicator| {
+            stop(communicator);
+            Ok(())
+        });
     }
 }
 
@@ -193,22 +205,28 @@ impl Communicator {
         if self.is_inherited() {
             return Ok(());
         }
-        let member = {
-            let mut slot = lock(&self.member);
-            let Some(member) = slot.take() else { return Ok(()) };
-            Arc::try_unwrap(member).map_err(|member| {
-                *slot = Some(member);
-                let error =
-                    Error::new(ErrorKind::Busy, "closing: a call or an open group is using the communicator");
-                error.on_rank(self.rank).with_hint("wait for that call, or abort it")
-            })?
+        let busy = || -> Failure {
+            let error =
+                Error::new(ErrorKind::Busy, "closing: a call or an open group is using the communicator");
+            error.on_rank(self.rank).with_hint("wait for that call, or abort it").into()
         };
-        let is_known = member.is_failure_known.load(Ordering::Relaxed);
-        // Closing waits too, and reports the outcome. But only this wait can be interrupted.
-        if let Err(interruption) = member.wait(py, |communicator| Ok(communicator.wait_until_idle())) {
-            *lock(&self.member) = Some(Arc::new(member));
-            return Err(interruption);
+        let Some(member) = lock(&self.member).clone() else { return Ok(()) };
+        let askers = self.askers.load(Ordering::Acquire);
+        if Arc::strong_count(&member) > 2 + askers {
+            return Err(busy());
         }
+        let is_known = member.is_failure_known.load(Ordering::Relaxed);
+        // Closing waits too, and reports the outcome. But only this wait can be interrupted, or aborted by another thread.
+        let _ = { member }.wait(py, |communicator| Ok(communicator.wait_until_idle()))?;
+
+        let Some(member) = lock(&self.member).take() else { return Ok(()) };
+        while self.askers.load(Ordering::Acquire) != 0 {
+            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+        }
+        let member = Arc::try_unwrap(member).map_err(|member| {
+            *lock(&self.member) = Some(member);
+            busy()
+        })?;
         let closed = py.detach(move || { member }.communicator.close());
         held::sweep(py);
         if is_known { Ok(()) } else { Ok(closed?) }

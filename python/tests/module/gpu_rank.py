@@ -1,7 +1,9 @@
 """One rank of the tests on NVIDIA GPUs. The argument names the framework."""
 
+import contextlib
 import gc
 import sys
+import threading
 import time
 import weakref
 
@@ -108,6 +110,14 @@ def check_torch(communicator):
         communicator.suspend()
         communicator.resume()
         assert (out == (value + 1) * size).all() and (view == value * size).all()
+
+    # Another thread can abort while this one is closing.
+    first, _second = weftline.connect_all(2, backend="cuda", device=x.device.index, timeout=60)
+    first.receive(x, 1)
+    threading.Timer(0.3, first.abort).start()
+    with contextlib.suppress(weftline.AbortedError):
+        first.close()
+    assert x.isnan().all()
 
     # The call returns although no peer has made it, and Ctrl-C ends the wait for it.
     communicator.barrier()

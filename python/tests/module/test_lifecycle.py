@@ -1,6 +1,7 @@
 """Joining, failing, regrouping and ending."""
 
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -103,6 +104,29 @@ def test_closing():
     with pytest.raises(weftline.AbortedError):
         second.close()
     first.close()
+
+
+def test_closing_while_another_thread_asks():
+    def watch(communicator):
+        with pytest.raises(weftline.InvalidArgumentError, match="closed"):
+            while True:
+                communicator.report()
+                asking.set()
+
+    with ThreadPoolExecutor() as threads:
+        for _ in range(10):
+            communicator, asking = connect_all(1)[0], threading.Event()
+            watching = threads.submit(watch, communicator)
+            # An exception closes it in any case, which ends the thread.
+            with communicator:
+                asking.wait()
+                communicator.close()
+            watching.result()
+
+    with connect_all(1)[0] as communicator, weftline.Group():
+        communicator.barrier()
+        with pytest.raises(weftline.BusyError):
+            communicator.close()
 
 
 def test_splitting_and_suspending():
