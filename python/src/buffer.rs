@@ -15,7 +15,7 @@ use crate::courier::lock;
 use crate::dlpack::{self, Device, Loan, View};
 use crate::element::Dtype;
 use crate::error::Outcome;
-use crate::interpreter;
+use crate::interpreter::Released;
 use crate::member::Member;
 
 /// Registered memory on a rank's device, from `Communicator.allocate`.
@@ -27,8 +27,7 @@ pub struct Buffer {
     address: Address,
     shape: Vec<usize>,
     dtype: &'static Dtype,
-    /// Absent only while the buffer is dropped.
-    memory: Option<Arc<dyn Send + Sync>>,
+    memory: Arc<dyn Send + Sync>,
     device: Arc<dyn hal::Device>,
     dlpack_device: Option<Device>,
     zero_copy: Capability,
@@ -46,17 +45,7 @@ impl Buffer {
     ) -> Self {
         let (device, dlpack_device) = (member.communicator.device().clone(), member.device);
         let (user, has_queued_work) = Default::default();
-        Self {
-            address,
-            shape,
-            dtype,
-            memory: Some(memory),
-            device,
-            dlpack_device,
-            zero_copy,
-            user,
-            has_queued_work,
-        }
+        Self { address, shape, dtype, memory, device, dlpack_device, zero_copy, user, has_queued_work }
     }
 
     /// The elements as an argument of a call of `member`.
@@ -95,7 +84,7 @@ impl Buffer {
         let copy = memory.allocate(Bytes(size.max(1)))?;
         // SAFETY: both have `size` bytes on this device.
         unsafe { self.device.executor().copy_now(copy.address(), self.address, Bytes(size)) }?;
-        Ok((copy.address(), Box::new(copy)))
+        Ok((copy.address(), Box::new(Released::share(copy))))
     }
 }
 
@@ -174,12 +163,6 @@ impl Buffer {
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (class, buffer) = (this.get_type().name()?, this.get());
         Ok(format!("<weftline.{class} of {} with shape {}>", buffer.dtype.name, buffer.shape(this.py())?))
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        interpreter::release(self.memory.take());
     }
 }
 

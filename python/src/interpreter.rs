@@ -1,6 +1,8 @@
 //! Waiting as Python expects: without the GIL, and until a signal handler raises.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use pyo3::prelude::*;
@@ -73,4 +75,28 @@ fn is_main_thread(py: Python<'_>) -> bool {
 /// Drops a value whose release may wait for a peer or a driver, and lets other threads run meanwhile.
 pub fn release<T: Send>(value: T) {
     Python::try_attach(|py| py.detach(|| drop(value)));
+}
+
+/// A shared value that is dropped by [`release`], whichever of its owners is the last.
+pub struct Released<T: Send>(ManuallyDrop<T>);
+
+impl<T: Send> Released<T> {
+    pub fn share(value: T) -> Arc<Self> {
+        Arc::new(Self(ManuallyDrop::new(value)))
+    }
+}
+
+impl<T: Send> std::ops::Deref for Released<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: Send> Drop for Released<T> {
+    fn drop(&mut self) {
+        // SAFETY: the value is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
 }

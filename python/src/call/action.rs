@@ -8,6 +8,7 @@ use weftline::{
 };
 
 use crate::element::with_type;
+use crate::interpreter::Released;
 
 /// Elements that the rank's device can use until the call has ended. An array that is absent has the address 0.
 #[derive(Clone, Copy)]
@@ -209,7 +210,7 @@ pub trait AnyWindow: Send + Sync {
 }
 
 /// The second value is dropped after the window, so it can own the window's memory.
-impl<T: Element, Owner: Send + Sync> AnyWindow for (Window<T>, Owner) {
+impl<T: Element, Owner: Send + Sync> AnyWindow for Released<(Window<T>, Owner)> {
     fn operation<'a>(&'a self, action: &'a OneSided, peer: Rank, data: &'a mut Span) -> Operation<'a> {
         let (window, data) = (&self.0, data.typed::<T>());
         match action {
@@ -230,7 +231,7 @@ pub trait AnyExperts: Send + Sync {
     fn experts_of(&self, rank: Rank) -> std::ops::Range<usize>;
 }
 
-impl<T: Element> AnyExperts for Experts<T> {
+impl<T: Element> AnyExperts for Released<Experts<T>> {
     fn operation<'a>(&'a self, step: ExpertStep, is_fp8: bool, spans: &'a mut [Span]) -> Operation<'a> {
         let received = |spans: &'a mut [Span]| {
             let [rows, scales, counts] = split(spans);

@@ -11,6 +11,7 @@ use crate::array::Access::{Read, Write};
 use crate::call::{Action, AnyExperts, Call, ExpertStep, Object, Quantisation};
 use crate::element::with_type;
 use crate::error::Outcome;
+use crate::interpreter::Released;
 
 const FLOATS: &[&str] = &["float32", "float16", "bfloat16"];
 /// Bytes stand for the codes in frameworks that have no 8-bit floats.
@@ -130,7 +131,7 @@ impl Communicator {
         let (max_rows, nbytes, handle) = member.wait(this.py(), |communicator| {
             with_type!(dtype.unit, T => {
                 let experts = communicator.experts::<T>(shape)?;
-                Ok((experts.max_rows(), experts.size().0, Arc::new(experts) as _))
+                Ok((experts.max_rows(), experts.size().0, Released::share(experts) as _))
             }; F32: f32, F16: f16, Bf16: bf16)
         })?;
         Ok(Experts {

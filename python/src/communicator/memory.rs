@@ -12,6 +12,7 @@ use crate::call::{AnyWindow, Object};
 use crate::courier::lock;
 use crate::element::{Dtype, with_type};
 use crate::error::Outcome;
+use crate::interpreter::Released;
 use crate::member::Member;
 
 /// The extents of a shape, which may be one number, and its length in units. One that overflows is too large, which the
@@ -86,7 +87,7 @@ impl Communicator {
             with_type!(dtype.unit, T => {
                 let buffer = communicator.allocate::<T>(units)?;
                 let zero_copy = buffer.zero_copy();
-                Ok(Buffer::new(&member, (buffer.address(), Arc::new(buffer)), (shape, dtype), zero_copy))
+                Ok(Buffer::new(&member, (buffer.address(), Released::share(buffer)), (shape, dtype), zero_copy))
             })
         })
     }
@@ -120,7 +121,7 @@ impl Communicator {
         let window = member.wait(py, |communicator| {
             with_type!(dtype.unit, T => {
                 let window = communicator.window::<T>(units)?;
-                Ok((window.address(), Arc::new((window, ())) as _))
+                Ok((window.address(), Released::share((window, ())) as _))
             })
         })?;
         window_object(py, &member, window, (shape, dtype))
@@ -138,7 +139,7 @@ impl Communicator {
             with_type!(view.dtype.unit, T => {
                 // SAFETY: the window keeps the array, and a queued call keeps the window.
                 let window = unsafe { communicator.window_at::<T>(view.address, units) }?;
-                Ok((view.address, Arc::new((window, owner)) as _))
+                Ok((view.address, Released::share((window, owner)) as _))
             })
         })?;
         window_object(x.py(), &member, window, (vec![view.len], view.dtype))

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -71,6 +72,15 @@ def test_a_handler_that_returns_lets_the_call_go_on():
         first.all_reduce(x)
     late[0].join()
     assert x == y == 2
+
+
+def test_a_windows_last_view_lets_go_of_its_array(alone):
+    x = np.ones(4)
+    view, alive = np.from_dlpack(alone.window_at(x)), weakref.ref(x)
+    del x
+    assert alive() is not None
+    del view
+    assert alive() is None
 
 
 def test_logs_reach_logging():
