@@ -67,6 +67,29 @@ impl Buffer {
         self.has_queued_work.store(true, Ordering::Relaxed);
     }
 
+    /// The elements on `device`, copied if they must be or `copy` says so. A copy always waits for queued calls.
+    fn lend(&self, py: Python<'_>, device: Device, copy: Option<bool>, must_wait: bool) -> Outcome<Loan<'_>> {
+        let is_elsewhere = Some(device) != self.dlpack_device;
+        if is_elsewhere && (device != Device::HOST || copy == Some(false)) {
+            let message = format!("the buffer is not on {device}, and can be copied only to the CPU");
+            return Err(PyBufferError::new_err(message).into());
+        }
+        let is_copy = is_elsewhere || copy == Some(true);
+        if (must_wait || is_copy) && self.has_queued_work.load(Ordering::Relaxed) {
+            let user = lock(&self.user).upgrade();
+            user.map_or(Ok(()), |member| member.wait(py, weftline::Communicator::wait_until_idle))?;
+            self.has_queued_work.store(false, Ordering::Relaxed);
+        }
+        let (address, owner): (_, Box<dyn Send>) = if is_copy {
+            let gpu = self.dlpack_device.filter(|own| !own.is_host());
+            let writers = gpu.map_or(Ok(Vec::new()), |gpu| current_streams(py, gpu))?;
+            py.detach(|| self.copy(&writers, device == Device::HOST))?
+        } else {
+            (self.address, Box::new(self.memory.clone()))
+        };
+        Ok(Loan { address, shape: &self.shape, dtype: self.dtype, device, is_copy, owner })
+    }
+
     /// A copy of the elements as `writers` leave them, in host memory if `to_host`.
     fn copy(&self, writers: &[Stream], to_host: bool) -> weftline::Result<(Address, Box<dyn Send>)> {
         // SAFETY: the streams are frameworks' current ones on this device.
@@ -126,6 +149,20 @@ impl Buffer {
         self.dlpack_device.map(|device| (device.kind, device.index)).ok_or_else(advice)
     }
 
+    /// A NumPy array of the elements: a view on the CPU, and otherwise a copy, which is read-only unless it was asked for.
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let py = this.py();
+        let loan = this.get().lend(py, Device::HOST, copy, true)?;
+        let (address, is_writable) = (loan.address.0, !loan.is_copy || copy == Some(true));
+        let arguments = (this, dlpack::export(py, loan, true)?, address, is_writable, dtype);
+        Ok(py.import("weftline._arrays")?.call_method1("to_numpy", arguments)?)
+    }
+
     /// Lends the memory. Unless `stream` is -1, this first waits for the calls that were queued on the buffer.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
@@ -137,26 +174,7 @@ impl Buffer {
         copy: Option<bool>,
     ) -> Outcome<Bound<'py, PyAny>> {
         let (kind, index) = dl_device.map_or_else(|| self.__dlpack_device__(), Ok)?;
-        let device = Device { kind, index };
-        let is_elsewhere = Some(device) != self.dlpack_device;
-        if is_elsewhere && (device != Device::HOST || copy == Some(false)) {
-            let message = format!("the buffer is not on {device}, and can be copied only to the CPU");
-            return Err(PyBufferError::new_err(message).into());
-        }
-        let is_copy = is_elsewhere || copy == Some(true);
-        if (stream != Some(-1) || is_copy) && self.has_queued_work.load(Ordering::Relaxed) {
-            let user = lock(&self.user).upgrade();
-            user.map_or(Ok(()), |member| member.wait(py, weftline::Communicator::wait_until_idle))?;
-            self.has_queued_work.store(false, Ordering::Relaxed);
-        }
-        let (address, owner): (_, Box<dyn Send>) = if is_copy {
-            let gpu = self.dlpack_device.filter(|own| !own.is_host());
-            let writers = gpu.map_or(Ok(Vec::new()), |gpu| current_streams(py, gpu))?;
-            py.detach(|| self.copy(&writers, device == Device::HOST))?
-        } else {
-            (self.address, Box::new(self.memory.clone()))
-        };
-        let loan = Loan { address, shape: &self.shape, dtype: self.dtype, device, is_copy, owner };
+        let loan = self.lend(py, Device { kind, index }, copy, stream != Some(-1))?;
         Ok(dlpack::export(py, loan, max_version.is_some_and(|(major, _)| major >= 1))?)
     }
 

@@ -88,13 +88,11 @@ def _check_layout(array: Any) -> None:
 
 
 class _Bytes:
-    """A NumPy array's memory as writable bytes, which every version of NumPy exports."""
+    """Host memory that `owner` keeps, as an array of bytes. Every version of NumPy takes this, and exports it."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
-        *rows, width = array.shape or (1,)
-        shape = (*rows, width * array.itemsize)
-        self.__array_interface__ = {"version": 3, "data": (array.ctypes.data, False), "typestr": "|u1", "shape": shape}
+    def __init__(self, owner: object, address: int, shape: tuple[int, ...], is_writable: bool = True) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, "data": (address, not is_writable), "typestr": "|u1", "shape": shape}
 
 
 def _export_numpy(numpy: Any, array: Any, is_written: bool) -> Export:
@@ -104,7 +102,16 @@ def _export_numpy(numpy: Any, array: Any, is_written: bool) -> Export:
     _check_layout(array)
     if is_written and not array.flags.writeable:
         raise BufferError("it is read-only")
-    return Export(numpy.asarray(_Bytes(array)).__dlpack__(), True, array.dtype.name)
+    *rows, width = array.shape or (1,)
+    memory = _Bytes(array, array.ctypes.data, (*rows, width * array.itemsize))
+    return Export(numpy.asarray(memory).__dlpack__(), True, array.dtype.name)
+
+
+def to_numpy(buffer: Any, owner: object, address: int, is_writable: bool, dtype: Any) -> Any:
+    """A buffer's elements at `address`. Unlike `from_dlpack`, this is writable in every version of NumPy."""
+    memory = sys.modules["numpy"].asarray(_Bytes(owner, address, (buffer.nbytes,), is_writable))
+    array = memory.view(buffer.dtype).reshape(buffer.shape)
+    return array if dtype is None else array.astype(dtype, copy=False)
 
 
 def current_streams(device: int) -> list[int]:
@@ -131,4 +138,6 @@ def dtype_name(dtype: Any) -> str:
     """The name that NumPy, PyTorch, CuPy and JAX share for a dtype."""
     if dtype is float or dtype is int or dtype is complex:
         return {float: "float64", int: "int64", complex: "complex128"}[dtype]
+    if (numpy := sys.modules.get("numpy")) and isinstance(dtype, type) and issubclass(dtype, numpy.generic):
+        return str(numpy.dtype(dtype).name)
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

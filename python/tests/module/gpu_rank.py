@@ -77,7 +77,8 @@ def check_torch(communicator):
         assert (view == 2 * size).all()
         torch.cuda._sleep(CYCLES)
         view.fill_(5)
-        assert np.from_dlpack(buffer, device="cpu").tolist() == [5] * 8
+        assert np.from_dlpack(buffer, device="cpu").tolist() == np.asarray(buffer).tolist() == [5] * 8
+        assert np.array(buffer).flags.writeable and not np.asarray(buffer).flags.writeable
 
         # The input is dropped while its call is queued, and the allocator would give its memory to the next tensor.
         with torch.cuda.stream(other):
@@ -113,11 +114,11 @@ def check_torch(communicator):
 
     # Another thread can abort while this one is closing.
     first, _second = weftline.connect_all(2, backend="cuda", device=x.device.index, timeout=60)
-    first.receive(x, 1)
+    first.receive(out, 1)
     threading.Timer(0.3, first.abort).start()
     with contextlib.suppress(weftline.AbortedError):
         first.close()
-    assert x.isnan().all()
+    assert out.isnan().all()
 
     # The call returns although no peer has made it, and Ctrl-C ends the wait for it.
     communicator.barrier()

@@ -104,7 +104,7 @@ def windows(communicator, xp):
         communicator.wait(window, before)
         assert xp.read(out).tolist() == [rank + 1, 7, 6]
         assert xp.read(blocks).tolist() == [rank + 1, -1, 4, 5]
-        assert np.from_dlpack(window, device="cpu").ravel().tolist() == [0, before + 1, 7, 6, 4, 5, 0, 5]
+        assert np.asarray(window).ravel().tolist() == [0, before + 1, 7, 6, 4, 5, 0, 5]
         communicator.barrier()
 
 

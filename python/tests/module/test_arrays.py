@@ -43,7 +43,7 @@ def test_odd_numpy_arrays_are_refused(alone):
             alone.broadcast(array, root=0)
     with refused("overlap"):
         alone.all_reduce(grid.ravel()[:8], grid.ravel()[4:])
-    with refused("`x` is read-only"):
+    with refused("`x` .*is read-only"):
         alone.all_reduce(np.frombuffer(bytes(8)))
     with pytest.raises(TypeError, match="`x` must be an array"):
         alone.all_reduce([1.0])
@@ -109,6 +109,7 @@ class Unversioned(Edited):
         return self.array.__dlpack__()
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="this NumPy makes no versioned capsules")
 def test_capsules(alone):
     x = np.arange(1.0, 5.0)
     for array, wanted in [

@@ -60,11 +60,12 @@ def test_buffers_and_registrations():
     def body(communicator):
         buffer = communicator.allocate((2, 50_000), np.float32)
         assert (buffer.shape, buffer.dtype, buffer.nbytes, buffer.why_staged) == ((2, 50_000), "float32", 400_000, None)
-        view = np.from_dlpack(buffer)
+        view = np.asarray(buffer)
         view += communicator.rank + 1
-        copy = np.from_dlpack(buffer, copy=True)
+        copy = np.array(buffer)
         communicator.all_reduce(buffer)
-        assert view.ctypes.data == buffer.address and (copy == communicator.rank + 1).all()
+        assert view.ctypes.data == np.from_dlpack(buffer).ctypes.data == buffer.address
+        assert (copy == communicator.rank + 1).all()
 
         own = np.ones(1000)
         registration = communicator.register(own)
@@ -79,6 +80,12 @@ def test_buffers_and_registrations():
     # The views outlive their buffers and their communicators.
     for view, own in on_threads(connect_all(2), body):
         assert (view == 3).all() and (own == 2).all()
+
+
+def test_buffers_as_numpy_arrays(alone):
+    for shape, dtype in ((), np.bool_), ((0, 3), np.longlong), ((2, 3), np.complex64):
+        array = np.asarray(alone.allocate(shape, dtype))
+        assert (array.shape, array.dtype, array.any()) == (shape, dtype, False)
 
 
 def test_bad_arguments_are_refused(alone):
