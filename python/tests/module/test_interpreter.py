@@ -91,9 +91,10 @@ def test_logs_reach_logging():
     logger.setLevel(logging.DEBUG)
     try:
         first, _second = connect_all(2, timeout=2, patient=True)
-        while (record := records.get(timeout=60)).getMessage().split()[0] != "connected":
+        # Records of earlier tests may still be on their way.
+        while not (record := records.get(timeout=60)).getMessage().startswith("connected rank=1 size=2"):
             pass
-        assert record.levelno == logging.DEBUG and " size=2" in record.getMessage()
+        assert record.levelno == logging.DEBUG
 
         # A thread of the library warns of the late rank, while the caller is still waiting.
         waiting = threading.Thread(target=pytest.raises, args=[weftline.AbortedError, first.barrier])
