@@ -268,10 +268,17 @@ impl Drop for Communicator {
         Python::try_attach(|py| {
             let under_way = PyErr::take(py);
             let communicator = &member.communicator;
-            if let Err(interruption) =
-                interpreter::wait(py, &[communicator], || communicator.wait_until_idle())
-            {
-                interruption.write_unraisable(py, None);
+            match interpreter::wait(py, &[communicator], || {
+                communicator.wait_until_idle().or(communicator.work_status())
+            }) {
+                Err(interruption) => interruption.write_unraisable(py, None),
+                // Nothing else would tell a program that the outputs of its last queued calls are no results.
+                Ok(Err(failure)) if !member.is_failure_known.load(Ordering::Relaxed) => {
+                    tracing::error!(
+                        "a communicator was dropped with a failure that no call has raised: {failure}"
+                    )
+                }
+                Ok(_) => {}
             }
             under_way.into_iter().for_each(|error| error.restore(py));
         });

@@ -109,6 +109,18 @@ def test_logs_reach_logging():
         logger.removeHandler(handler)
 
 
+def test_a_failure_that_nobody_has_seen_shows_at_exit():
+    _, errors = run_program("""
+        import weftline
+
+        first, second = weftline.connect_all(2, scratch="4M")
+        first.abort()
+        while second.job_status()["ranks"][1]["state"] != "failed":
+            pass
+    """)
+    assert errors.count("a failure that no call has raised: on rank 0: the communicator was aborted") == 1
+
+
 def test_importing_forking_and_exiting():
     output, errors = run_program("""
         import os, signal, sys, threading, warnings
