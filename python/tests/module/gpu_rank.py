@@ -1,7 +1,9 @@
 """One rank of the tests on NVIDIA GPUs. The argument names the framework."""
 
+import contextlib
 import gc
 import sys
+import threading
 import time
 import weakref
 
@@ -75,7 +77,8 @@ def check_torch(communicator):
         assert (view == 2 * size).all()
         torch.cuda._sleep(CYCLES)
         view.fill_(5)
-        assert np.from_dlpack(buffer, device="cpu").tolist() == [5] * 8
+        assert np.from_dlpack(buffer, device="cpu").tolist() == np.asarray(buffer).tolist() == [5] * 8
+        assert np.array(buffer).flags.writeable and not np.asarray(buffer).flags.writeable
 
         # The input is dropped while its call is queued, and the allocator would give its memory to the next tensor.
         with torch.cuda.stream(other):
@@ -108,6 +111,14 @@ def check_torch(communicator):
         communicator.suspend()
         communicator.resume()
         assert (out == (value + 1) * size).all() and (view == value * size).all()
+
+    # Another thread can abort while this one is closing.
+    first, _second = weftline.connect_all(2, backend="cuda", device=x.device.index, timeout=60)
+    first.receive(out, 1)
+    threading.Timer(0.3, first.abort).start()
+    with contextlib.suppress(weftline.AbortedError):
+        first.close()
+    assert out.isnan().all()
 
     # The call returns although no peer has made it, and Ctrl-C ends the wait for it.
     communicator.barrier()

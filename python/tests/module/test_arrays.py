@@ -43,7 +43,7 @@ def test_odd_numpy_arrays_are_refused(alone):
             alone.broadcast(array, root=0)
     with refused("overlap"):
         alone.all_reduce(grid.ravel()[:8], grid.ravel()[4:])
-    with refused("`x` is read-only"):
+    with refused("`x` .*is read-only"):
         alone.all_reduce(np.frombuffer(bytes(8)))
     with pytest.raises(TypeError, match="`x` must be an array"):
         alone.all_reduce([1.0])
@@ -109,6 +109,7 @@ class Unversioned(Edited):
         return self.array.__dlpack__()
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="this NumPy makes no versioned capsules")
 def test_capsules(alone):
     x = np.arange(1.0, 5.0)
     for array, wanted in [
@@ -164,6 +165,29 @@ def test_torch(alone):
         loss.backward()
     with torch.inference_mode():
         assert summed(parameter, torch.zeros(2)).tolist() == [6, 6]
+
+
+def test_torch_storage_that_goes_away(alone):
+    torch = pytest.importorskip("torch")
+    for nbytes in 0, 28:
+        x = torch.ones(8)[4:]
+        x.untyped_storage().resize_(nbytes)
+        with refused("freed or shrunk"):
+            alone.all_reduce(x)
+
+    x, out = torch.ones(8), torch.zeros(8)
+    with refused("`x` was resized"), weftline.Group():
+        alone.all_reduce(x, out)
+        x.resize_(1 << 16)
+    assert not out.any()
+
+    # The call keeps the elements that it was given.
+    x = torch.ones(8)
+    with weftline.Group():
+        alone.all_reduce(x, out)
+        x.data = torch.zeros(8)
+        _takes_freed_memory = [torch.zeros(8) for _ in range(16)]
+    assert out.tolist() == [1] * 8
 
 
 def test_jax(alone):

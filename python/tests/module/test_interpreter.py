@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -73,6 +74,15 @@ def test_a_handler_that_returns_lets_the_call_go_on():
     assert x == y == 2
 
 
+def test_a_windows_last_view_lets_go_of_its_array(alone):
+    x = np.ones(4)
+    view, alive = np.from_dlpack(alone.window_at(x)), weakref.ref(x)
+    del x
+    assert alive() is not None
+    del view
+    assert alive() is None
+
+
 def test_logs_reach_logging():
     records, logger = queue.Queue(), logging.getLogger("weftline")
     handler = logging.Handler()
@@ -81,9 +91,10 @@ def test_logs_reach_logging():
     logger.setLevel(logging.DEBUG)
     try:
         first, _second = connect_all(2, timeout=2, patient=True)
-        while (record := records.get(timeout=60)).getMessage().split()[0] != "connected":
+        # Records of earlier tests may still be on their way.
+        while not (record := records.get(timeout=60)).getMessage().startswith("connected rank=1 size=2"):
             pass
-        assert record.levelno == logging.DEBUG and " size=2" in record.getMessage()
+        assert record.levelno == logging.DEBUG
 
         # A thread of the library warns of the late rank, while the caller is still waiting.
         waiting = threading.Thread(target=pytest.raises, args=[weftline.AbortedError, first.barrier])
@@ -96,6 +107,18 @@ def test_logs_reach_logging():
     finally:
         logger.setLevel(logging.NOTSET)
         logger.removeHandler(handler)
+
+
+def test_a_failure_that_nobody_has_seen_shows_at_exit():
+    _, errors = run_program("""
+        import weftline
+
+        first, second = weftline.connect_all(2, scratch="4M")
+        first.abort()
+        while second.job_status()["ranks"][1]["state"] != "failed":
+            pass
+    """)
+    assert errors.count("a failure that no call has raised: on rank 0: the communicator was aborted") == 1
 
 
 def test_importing_forking_and_exiting():
