@@ -49,10 +49,11 @@ impl Handler for Dispatcher {
                 let windows = self.windows.clone();
                 return self.answer_later(reply, move || encode(&windows.close_gates(from, &numbers)?));
             }
-            Ok(Query::Meet(number, counters)) => {
+            Ok(Query::Meet(number, side)) => {
                 let windows = self.windows.clone();
-                return self.answer_later(reply, move || encode(&windows.meet(from, number, counters)?));
+                return self.answer_later(reply, move || encode(&windows.meet(from, number, side)?));
             }
+            Ok(Query::Level(count)) => encode(&self.windows.order.compare(from, count)),
             Ok(Query::Waiting) => {
                 let failure = self.health.check().err().filter(|error| error.peer().is_some());
                 encode(&self.health.stalls.answer(self.health.recorder.last(), failure))

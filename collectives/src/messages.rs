@@ -52,8 +52,38 @@ pub(crate) enum Query {
     Invite(Result<Invitation>),
     /// Asks the peer to put no more into the asker's windows of these numbers, and whether its last put has landed.
     CloseGates(Vec<u64>),
-    /// Asks for the peer's side of the lazy window with this number, and brings the asker's [`WindowSide::counters`].
-    Meet(u64, Result<u64>),
+    /// Asks for the peer's side of the lazy window with this number, and brings the asker's.
+    Meet(u64, WindowSide),
+    /// Asks whether the peer has opened as many lazy windows as the asker.
+    Level(WindowCount),
+}
+
+/// How far a rank has got with its lazy windows.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct WindowCount {
+    /// The index of its last window.
+    pub last: usize,
+    pub place: WindowPlace,
+    /// How many collectives it has issued by now.
+    pub collectives: u64,
+}
+
+/// When a rank opened a lazy window.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WindowPlace {
+    /// How many collectives it had issued.
+    pub collectives: u64,
+    /// A digest of that number for all its windows up to this one.
+    pub history: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Levelling {
+    /// The rank has fewer windows, if any.
+    Behind(Option<WindowCount>),
+    Level,
+    /// The ranks differ on the place of the window with this index, or of an earlier one.
+    Differs(usize),
 }
 
 /// One rank's side of a lazy window.
@@ -63,8 +93,9 @@ pub(crate) struct WindowSide {
     pub signals: usize,
     /// The number under which the rank has shared the data with its link domain, or why it could not.
     pub data: Result<u64>,
-    /// The same for the window's counters.
+    /// The same for the buffer that holds the window's counters, and where in it they start.
     pub counters: Result<u64>,
+    pub counters_offset: Bytes,
 }
 
 #[derive(Serialize, Deserialize)]

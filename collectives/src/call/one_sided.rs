@@ -29,6 +29,7 @@ impl LaunchBuilder {
         if Weak::as_ptr(&window.windows) != Arc::as_ptr(&caller.memory.windows) {
             return Err(Error::invalid("the window belongs to another communicator"));
         }
+        window.level_with(caller.rank, peer)?;
         // A wait uses only this rank's side.
         let owner = if matches!(action, OneSided::Wait { .. }) { caller.rank } else { peer };
         let (len, signals) = window.reach(caller.rank, owner)?;

@@ -8,6 +8,12 @@ use super::transfers::Selection;
 use crate::recorder::Summary;
 
 impl Operation<'_> {
+    /// Whether every rank issues the operation.
+    #[inline]
+    pub(crate) fn is_collective(&self) -> bool {
+        !matches!(self.kind, Kind::Pair { .. } | Kind::OneSided { .. })
+    }
+
     /// The operation in a few words, for the flight recorder.
     pub(crate) fn summary(&self) -> Summary {
         let Operation { kind, buffers, .. } = self;

@@ -152,6 +152,8 @@ unsafe fn issue<'a>(entries: &[Entry<'a>], launched: &mut Vec<(&'a Communicator,
     }
     for Share { communicator, .. } in shares.iter().filter(|share| share.status.is_ok()) {
         let own = entries.iter().filter(|entry| std::ptr::eq(entry.communicator, *communicator));
+        let collectives = own.clone().filter(|entry| entry.operation.is_collective()).count();
+        communicator.memory.windows.order.note_collectives(collectives);
         communicator.health.recorder.begin(own.map(|entry| entry.operation.summary()));
     }
     shares.iter().for_each(|share| share.communicator.last_workers.store(0, Ordering::Relaxed));

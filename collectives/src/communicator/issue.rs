@@ -74,6 +74,7 @@ impl Communicator {
         if !is_repeat {
             builder.lower(&caller, std::iter::once(operation)).map_err(|error| self.refusal(error))?;
         }
+        self.memory.windows.order.note_collectives(operation.is_collective().into());
         self.follow_waits(stream);
         let (status, recorder) = (self.work_status(), &self.health.recorder);
         match (&status, is_repeat) {

@@ -1,17 +1,16 @@
 //! Windows that each rank opens by itself. A rank *meets* a peer when it first needs that peer's side: it asks the
 //! peer's bootstrap thread where the data and the counters are, and the peer notes whom it must shut out when it closes.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use weftline_hal_core::topology::Topology;
-use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, ErrorKind, Rank, Result};
-use weftline_hal_support::clock::Moment;
+use weftline_hal_core::{Absent, Address, Bytes, Capability, Error, Rank, Result};
 
-use super::window::{Layout, Views};
-use super::{Imports, MemoryManager, Registration, WindowState, Windows};
+use super::lazy_order::ANSWER_WAIT;
+use super::window::{Counters, Layout, Views};
+use super::{Buffer, Imports, MemoryManager, Registration, WindowState, Windows};
 use crate::messages::{Query, WindowAnswer, WindowSide};
 use crate::sync::lock;
 
@@ -19,16 +18,15 @@ use crate::sync::lock;
 const FIRST_NUMBER: u64 = 1 << 55;
 /// The most signals of one window. Each takes 24 bytes for every rank.
 const MOST_SIGNALS: usize = 1 << 16;
-/// How long a peer has for one answer, and so how long an abort may go unnoticed.
-const ANSWER_WAIT: Duration = Duration::from_secs(1);
-/// The time between warnings of a peer that has yet to open its window.
-const WARN_EVERY: Duration = Duration::from_secs(30);
+/// The least size of a [`Slab`].
+const SLAB_SIZE: Bytes = Bytes::kib(512);
 
 /// Bytes of this rank that peers can [put](Self::put) into. Unlike a [`Window`](super::Window), it is opened without
 /// waiting for any other rank, may have another size on each, and may be memory that cannot be shared.
 ///
-/// Ranks match their lazy windows by the order in which they open them. The first call that needs a peer's side waits, on
-/// the host, until that peer has opened it. Dropping works as for a `Window`.
+/// Ranks match their lazy windows by the order in which they open them, so all must open the same ones between the same
+/// collectives. A call to a peer waits, on the host, until that peer has opened as many as this rank, and is a mismatch if
+/// the peer has broken that rule. Dropping works as for a `Window`.
 pub struct LazyWindow {
     pub(crate) state: Arc<WindowState>,
     registration: Option<Registration>,
@@ -41,10 +39,30 @@ pub(super) struct Meetings {
     topology: Arc<Topology>,
     /// The length and the number of signals of each peer that this rank has met.
     met: Mutex<HashMap<Rank, (usize, usize)>>,
-    /// The peers that have met this rank, and so may be writing to its side.
-    guests: Mutex<HashSet<Rank>>,
+    /// The same of the peers that have met this rank, and so may be writing to its side.
+    guests: Mutex<HashMap<Rank, (usize, usize)>>,
     /// The network proxy polls for as long as it has a window, so it is told of this one only when a peer may write.
     announced: Once,
+}
+
+/// The buffer from which new lazy windows take their counters, since a device's page is far larger than those. No part is
+/// used twice, as a closed gate stays closed. The buffer goes with its last window.
+#[derive(Default)]
+pub(super) struct Slab {
+    buffer: Weak<Buffer<u64>>,
+    used: usize,
+}
+
+impl Slab {
+    fn take(&mut self, memory: &MemoryManager, Bytes(size): Bytes) -> Result<Counters> {
+        let (buffer, offset) =
+            match self.buffer.upgrade().filter(|buffer| self.used + size <= 8 * buffer.len()) {
+                Some(buffer) => (buffer, self.used),
+                None => (Arc::new(memory.allocate_shared(size.max(SLAB_SIZE.0) / 8)?), 0),
+            };
+        *self = Self { buffer: Arc::downgrade(&buffer), used: offset + size };
+        Ok(Counters { buffer, offset: Bytes(offset) })
+    }
 }
 
 impl MemoryManager {
@@ -56,9 +74,10 @@ impl MemoryManager {
         size: Bytes,
         signals: usize,
     ) -> Result<LazyWindow> {
-        let _opening = lock(&self.opening);
-        let number = FIRST_NUMBER + self.windows.lazily_opened.load(Ordering::Relaxed);
-        let open = || {
+        let mut slab = lock(&self.opening);
+        let number = FIRST_NUMBER + self.windows.order.opened() as u64;
+        let mut open = || {
+            self.health.check()?;
             if signals > MOST_SIGNALS {
                 return Err(Error::invalid(format!(
                     "a window has at most {MOST_SIGNALS} signals, not {signals}"
@@ -67,15 +86,16 @@ impl MemoryManager {
             // SAFETY: the caller's promise.
             let registration = (size.0 > 0).then(|| unsafe { self.register(address, size) }).transpose()?;
             let layout = Layout { ranks: self.topology.size(), signals };
-            let counters = self.allocate_shared::<u64>(layout.end().0 / 8)?;
-            let data = registration.as_ref().unwrap_or(&counters.registration);
+            let counters = slab.take(self, layout.end())?;
+            let data = registration.as_ref().unwrap_or(&counters.buffer.registration);
             let shared_as =
                 |part: &Registration| part.zero_copy().map(|()| part.shared.number).map_err(Error::from);
             let own = WindowSide {
                 size,
                 signals,
+                counters_offset: counters.offset,
                 data: shared_as(data),
-                counters: shared_as(&counters.registration),
+                counters: shared_as(&counters.buffer.registration),
             };
             let (imports, topology) = (self.imports.clone(), self.topology.clone());
             let state = Arc::new(WindowState {
@@ -104,15 +124,15 @@ impl MemoryManager {
         };
         let window = open();
         // A window that could not be opened counts too, so that later ones still match those of the peers.
-        self.windows.lazily_opened.fetch_add(1, Ordering::Release);
+        self.windows.note_opened();
         window
     }
 }
 
 impl Windows {
     /// Answers a peer that wants to meet this rank in the lazy window with this number.
-    pub fn meet(&self, peer: Rank, number: u64, counters: Result<u64>) -> Result<WindowAnswer> {
-        if number.wrapping_sub(FIRST_NUMBER) >= self.lazily_opened.load(Ordering::Acquire) {
+    pub fn meet(&self, peer: Rank, number: u64, side: WindowSide) -> Result<WindowAnswer> {
+        if number.wrapping_sub(FIRST_NUMBER) >= self.order.opened() as u64 {
             return Ok(WindowAnswer::NotYet);
         }
         let state = self.all().into_iter().find(|state| state.number == number);
@@ -126,66 +146,71 @@ impl Windows {
         if *is_closed {
             return Ok(WindowAnswer::Closed);
         }
-        // The guest's counters hold the gate of its puts, which this rank closes itself if the guest is stopped.
-        if meetings.topology.are_linked(self.health.bootstrap.rank(), peer) {
-            let counters = meetings.imports.mapping(peer, counters?)?;
-            lock(&state.peers).entry(peer).or_insert(Views { data: None, counters });
-        }
+        // The guest can put even if its own data cannot be mapped.
+        _ = state.view_side(meetings, self.health.bootstrap.rank(), peer, &side)?;
         state.announce(self);
-        lock(&meetings.guests).insert(peer);
+        lock(&meetings.guests).insert(peer, (side.size.0, side.signals));
         Ok(WindowAnswer::Open(meetings.own.clone()))
-    }
-
-    /// Asks `peer` for its side of a window, until it has opened that.
-    fn ask_for_side(&self, peer: Rank, number: u64, own: &WindowSide) -> Result<WindowSide> {
-        let (health, bootstrap) = (&self.health, &self.health.bootstrap);
-        let (query, start) = (Query::Meet(number, own.counters.clone()), Moment::now());
-        let (mut heard, mut warned) = (start, start);
-        let say = |state: &str| {
-            format!("{} {state} its window {}", bootstrap.describe(peer), number - FIRST_NUMBER)
-        };
-        let fail = |kind, state| health.fail(Error::new(kind, say(state)).with_peer(peer));
-        loop {
-            health.check()?;
-            match query.ask(bootstrap.directory(), peer, ANSWER_WAIT) {
-                Ok(WindowAnswer::Open(side)) => return Ok(side),
-                Ok(WindowAnswer::Closed) => return Err(Error::invalid(say("no longer has")).with_peer(peer)),
-                Ok(WindowAnswer::NotYet) => heard = Moment::now(),
-                Err(error) if error.kind() == ErrorKind::Timeout => {}
-                Err(error) if error.kind() == ErrorKind::PeerLost => {
-                    return Err(fail(ErrorKind::PeerLost, "is gone, and with it"));
-                }
-                Err(error) => return Err(error),
-            }
-            if start.elapsed() > health.call_timeout || heard.elapsed() > bootstrap.timeout() {
-                return Err(fail(ErrorKind::Timeout, "has not, within the timeout, opened"));
-            }
-            if warned.elapsed() > WARN_EVERY {
-                warned = Moment::now();
-                tracing::warn!("on {}: {}", bootstrap.rank(), say("has yet to open"));
-            }
-            std::thread::sleep((start.elapsed() / 4).min(Duration::from_millis(50)));
-        }
     }
 }
 
 impl WindowState {
+    /// Waits until a call to `peer` is sure to reach the window that the caller means.
+    pub fn level_with(&self, me: Rank, peer: Rank) -> Result<()> {
+        if self.meetings.is_some() && peer != me { self.communicator()?.level_with(peer) } else { Ok(()) }
+    }
+
     /// Makes the side of `peer` ready for a call, and returns its length and its number of signals.
     pub fn reach(&self, me: Rank, peer: Rank) -> Result<(usize, usize)> {
+        self.reach_unless(me, peer, |meetings| lock(&meetings.met).get(&peer).copied())
+    }
+
+    /// Like [`Self::reach`], but stops as soon as the answer is `known`.
+    fn reach_unless(
+        &self,
+        me: Rank,
+        peer: Rank,
+        known: impl Fn(&Meetings) -> Option<(usize, usize)>,
+    ) -> Result<(usize, usize)> {
         let Some(meetings) = self.meetings.as_ref().filter(|_| peer != me) else {
             return Ok((self.len, self.layout.signals));
         };
-        if let Some(&known) = lock(&meetings.met).get(&peer) {
+        if let Some(known) = known(meetings) {
             return Ok(known);
         }
-        let side = self.communicator()?.ask_for_side(peer, self.number, &meetings.own)?;
-        if meetings.topology.are_linked(me, peer) {
-            let blame = |error: Error| error.during(format!("mapping the window of {peer}")).with_peer(peer);
-            let view = |number: Result<u64>| meetings.imports.mapping(peer, number.map_err(blame)?);
-            let views = Views { data: Some(view(side.data)?), counters: view(side.counters)? };
-            lock(&self.peers).insert(peer, views);
+        let (windows, index) = (self.communicator()?, (self.number - FIRST_NUMBER) as usize);
+        let (bootstrap, query) = (&windows.health.bootstrap, Query::Meet(self.number, meetings.own.clone()));
+        let ask = || match query.ask(bootstrap.directory(), peer, ANSWER_WAIT)? {
+            WindowAnswer::NotYet => Ok(None),
+            WindowAnswer::Closed => {
+                let message = format!("{} no longer has its window {index}", bootstrap.describe(peer));
+                Err(Error::invalid(message).with_peer(peer))
+            }
+            WindowAnswer::Open(side) => {
+                let blame =
+                    |error: Error| error.during(format!("mapping the window of {peer}")).with_peer(peer);
+                self.view_side(meetings, me, peer, &side).flatten().map_err(blame)?;
+                Ok(Some(*lock(&meetings.met).entry(peer).or_insert((side.size.0, side.signals))))
+            }
+        };
+        windows.keep_asking(peer, index, || ask().or_else(|error| known(meetings).map(Some).ok_or(error)))
+    }
+
+    /// Keeps this rank's mappings of the side of `peer`, if they are linked. The inner error is that of the data alone.
+    ///
+    /// The peer's counters hold the gate of its puts, which this rank closes itself if the peer is stopped.
+    fn view_side(&self, meetings: &Meetings, me: Rank, peer: Rank, side: &WindowSide) -> Result<Result<()>> {
+        if !meetings.topology.are_linked(me, peer) {
+            return Ok(Ok(()));
         }
-        Ok(*lock(&meetings.met).entry(peer).or_insert((side.size.0, side.signals)))
+        let view = |number: &Result<u64>| meetings.imports.mapping(peer, number.clone()?);
+        let (counters, data, mut peers) = (view(&side.counters)?, view(&side.data), lock(&self.peers));
+        let views = peers.entry(peer).or_insert(Views {
+            data: None,
+            counters,
+            counters_offset: side.counters_offset,
+        });
+        Ok(data.map(|data| views.data = Some(data)))
     }
 
     fn communicator(&self) -> Result<Arc<Windows>> {
@@ -194,7 +219,7 @@ impl WindowState {
 
     /// Whether `peer` knows where this rank's side is, and so could be writing to it.
     pub(super) fn is_known_to(&self, peer: Rank) -> bool {
-        self.meetings.as_ref().is_none_or(|meetings| lock(&meetings.guests).contains(&peer))
+        self.meetings.as_ref().is_none_or(|meetings| lock(&meetings.guests).contains_key(&peer))
     }
 
     /// Has the network proxy serve the window, and end its waits for a peer that is lost.
@@ -229,7 +254,13 @@ impl LazyWindow {
         if peer.index() >= ranks {
             return Err(Error::invalid(format!("{peer} is out of range for {ranks} ranks")));
         }
-        let (size, _) = self.state.reach(me, peer)?;
+        self.state.level_with(me, peer)?;
+        // A guest has shown its side already. It need not be asked, and may have dropped its window since.
+        let (size, _) = self.state.reach_unless(me, peer, |meetings| {
+            let guest = lock(&meetings.guests).get(&peer).copied();
+            let met = lock(&meetings.met).get(&peer).copied();
+            met.or(guest.filter(|_| self.state.view(me, peer).is_some()))
+        })?;
         if offset >= size {
             return Err(Error::invalid(format!("offset {offset} is outside the {size} bytes of {peer}")));
         }

@@ -7,6 +7,7 @@ mod experts;
 mod exports;
 mod handle;
 mod imports;
+mod lazy_order;
 mod lazy_window;
 mod multicast;
 mod region;
@@ -61,7 +62,7 @@ pub(crate) struct MemoryManager {
     /// The number of the next window, which is the same on every rank.
     next_window: AtomicU64,
     /// Held while a lazy window is being opened, so that those are numbered in the order in which they come to exist.
-    opening: Mutex<()>,
+    opening: Mutex<lazy_window::Slab>,
     /// How many buffers have been offered for multicast, which is also the same.
     next_multicast: AtomicU64,
     /// The number of the next handle for experts, likewise.

@@ -45,19 +45,37 @@ pub(crate) struct WindowState {
     /// A lazy window has no handle for kernels.
     pub(super) kernels: Option<Arc<KernelState>>,
     pub layout: Layout,
-    /// The words that [`Layout`] describes, and then the area for kernels.
-    pub(super) counters: Buffer<u64>,
+    pub(super) counters: Counters,
     /// The other local ranks. A lazy window has only those that have met this rank, or that it has met.
     pub(super) peers: Mutex<HashMap<Rank, Views>>,
     /// Set for a lazy window.
     pub(super) meetings: Option<Meetings>,
 }
 
+/// The words that [`Layout`] describes, and then the area for kernels. Lazy windows share a buffer for theirs.
+pub(super) struct Counters {
+    pub buffer: Arc<Buffer<u64>>,
+    pub offset: Bytes,
+}
+
+impl Counters {
+    fn address(&self) -> Address {
+        self.buffer.address() + self.offset
+    }
+}
+
 /// This rank's mappings of a peer's side.
 pub(super) struct Views {
-    /// In a lazy window, it is missing until this rank has met the peer.
+    /// In a lazy window, it is missing until the ranks have met, and if it cannot be shared.
     pub data: Option<Arc<dyn Mapping>>,
     pub counters: Arc<dyn Mapping>,
+    pub counters_offset: Bytes,
+}
+
+impl Views {
+    fn counters(&self) -> Address {
+        self.counters.address() + self.counters_offset
+    }
 }
 
 /// The start of a window's counters: the gate of this rank's puts to each rank, and then for each signal a table for each
@@ -111,7 +129,7 @@ impl WindowState {
 
     /// Where `me` sees the gate of the puts that `writer` makes to it, if they are linked.
     pub(super) fn gate_of(&self, writer: Rank, me: Rank) -> Option<Address> {
-        lock(&self.peers).get(&writer).map(|views| views.counters.address() + self.layout.gate(me))
+        lock(&self.peers).get(&writer).map(|views| views.counters() + self.layout.gate(me))
     }
 
     /// Where `me` sees the data and the counters of `rank`, if they are linked.
@@ -121,7 +139,7 @@ impl WindowState {
         }
         lock(&self.peers)
             .get(&rank)
-            .and_then(|views| Some((views.data.as_ref()?.address(), views.counters.address())))
+            .and_then(|views| Some((views.data.as_ref()?.address(), views.counters())))
     }
 }
 
@@ -172,10 +190,11 @@ impl MemoryManager {
         }
 
         let (Buffer { registration, extent }, counters) = parts?;
+        let counters = Counters { buffer: Arc::new(counters), offset: Bytes(0) };
         let (address, size) = (extent.address, size_of_elements::<T>(extent.len)?);
         let views_of = |&peer: &Rank| {
             let [data, counters] = offers[peer.index()].2.map(|number| self.imports.mapping(peer, number));
-            Ok((peer, Views { data: Some(data?), counters: counters? }))
+            Ok((peer, Views { data: Some(data?), counters: counters?, counters_offset: Bytes(0) }))
         };
         // The vote below is a barrier, so no rank puts into the window, or drops it, before all hold their views.
         let open = || {
@@ -184,7 +203,7 @@ impl MemoryManager {
             let others = self.topology.domain_of(me).ranks().iter().filter(|&&peer| peer != me);
             let peers: HashMap<_, _> = others.map(views_of).collect::<Result<_>>()?;
             let kernels = Arc::new(self.prepare_kernels(|rank| match peers.get(&rank) {
-                Some(Views { data: Some(data), counters }) => [data.address(), counters.address() + area],
+                Some(Views { data: Some(data), counters, .. }) => [data.address(), counters.address() + area],
                 _ => [address, counters.address() + area],
             })?);
             let state = Arc::new(WindowState {
@@ -216,7 +235,7 @@ impl MemoryManager {
         &self,
         (address, size): (Address, Bytes),
         data: &Registration,
-        counters: &Buffer<u64>,
+        counters: &Counters,
         layout: Layout,
     ) -> Result<Arc<Target>> {
         // On a CPU, this process's own threads write puts too: the proxy, and a put to oneself. They do so through
@@ -228,7 +247,7 @@ impl MemoryManager {
         let alias = shared.map(|shared| memory.attach(shared)).transpose()?;
         let start = alias.as_ref().map_or(address, |alias| alias.address());
         let arrived = |signal| counters.address() + layout.counter(Counter::Arrived, signal, Rank(0));
-        let keep: Keep = Arc::new((data.shared.clone(), counters.registration.shared.clone(), alias));
+        let keep: Keep = Arc::new((data.shared.clone(), counters.buffer.registration.shared.clone(), alias));
         let (arrivals, (tallies, is_closed)) =
             ((0..layout.signals).map(arrived).collect(), Default::default());
         Ok(Arc::new(Target { data: start, size, arrivals, _keep: keep, tallies, is_closed }))

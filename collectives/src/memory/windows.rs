@@ -7,7 +7,7 @@
 //! mapped.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use weftline_hal_core::{Address, Bytes, Device, Error, ErrorKind, Rank, Result};
 use weftline_hal_support::clock::Moment;
 use weftline_hal_support::wait::outlasts;
 
+use super::lazy_order::LazyOrder;
 use super::{Registered, WindowState};
 use crate::health::Health;
 use crate::messages::Query;
@@ -39,14 +40,13 @@ pub(crate) struct Windows {
     states: Mutex<Vec<Weak<WindowState>>>,
     /// Held while windows are being closed, so that a second thread returns no sooner than the first.
     closing: Mutex<()>,
-    /// How many lazy windows this rank has opened, or failed to.
-    pub(super) lazily_opened: AtomicU64,
+    pub order: LazyOrder,
 }
 
 impl Windows {
     pub fn new(health: Arc<Health>, device: Arc<dyn Device>) -> Self {
-        let (targets, states, closing, lazily_opened) = Default::default();
-        Self { health, device, targets, states, closing, lazily_opened }
+        let (targets, states, closing, order) = Default::default();
+        Self { health, device, targets, states, closing, order }
     }
 
     pub fn add(&self, state: &Arc<WindowState>) {

@@ -59,5 +59,6 @@ void addresses(ncclComm_t comm, int me);
 void one_sided(ncclComm_t comm, int me);
 void grouped_windows(void);
 void windows_of_one_thread(void);
+void lone_windows(void);
 void suspension(ncclComm_t comm, int me);
 void growth(ncclComm_t comm, int me);

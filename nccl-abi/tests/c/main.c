@@ -51,6 +51,7 @@ int main(int count, char** arguments) {
     } else if (!strcmp(mode, "thread")) {
         grouped_windows();
         windows_of_one_thread();
+        lone_windows();
     } else {
         CHECK(!strcmp(mode, "alone") && count == 3);
         processes();
