@@ -49,10 +49,9 @@ fn connect(
     config: &Config,
 ) -> (Arc<Comm>, Result<Code>) {
     let comm = Comm::new(device, config.is_blocking.unwrap_or(true), config.signals);
-    let outcome = config.builder(device).and_then(|builder| {
-        comm.start(move |task| {
-            rendezvous.connect(builder, rank as u32, size).and_then(|made| task.comm.set_communicator(made))
-        })
+    let builder = config.builder(device);
+    let outcome = comm.start(move |task| {
+        rendezvous.connect(builder, rank as u32, size).and_then(|made| task.comm.set_communicator(made))
     });
     (comm, outcome)
 }
@@ -70,7 +69,7 @@ pub unsafe fn init_rank(
     let (size, rank) = (count(size, "the number of ranks", 1)?, count(rank, "the rank", 0)?);
     // SAFETY: the caller's promise.
     let (rendezvous, config) = (Rendezvous::from_id(&id.0)?, unsafe { Config::read(config) }?);
-    let (comm, outcome) = connect(rendezvous, rank, size, settings::current_device()?, &config);
+    let (comm, outcome) = connect(rendezvous, rank, size, settings::current_device(), &config);
     hand_out(out, &comm, outcome)
 }
 

@@ -11,8 +11,9 @@ use crate::settings::{self, Config, RawConfig};
 
 /// The calling thread's device if it has one. Otherwise the ranks of a host take its devices in turn.
 fn launched_device() -> Result<usize> {
-    let (backend, local_rank) =
-        (settings::backend()?, Launch::from_env()?.map_or(0, |launch| launch.local_rank));
+    let local_rank = Launch::from_env()?.map_or(0, |launch| launch.local_rank);
+    // Connecting reports a missing backend, to the other ranks too.
+    let Ok(backend) = settings::backend() else { return Ok(0) };
     backend.current_device().map_or_else(|| Ok(local_rank % backend.device_count()?.max(1)), Ok)
 }
 
@@ -23,7 +24,7 @@ unsafe extern "C" fn init_from_env(out: Out<'_, CommId>, config: *const RawConfi
     guard("weftlineCommInitFromEnv", || {
         // SAFETY: the caller's promise.
         let (out, config, device) = (cleared(out)?, unsafe { Config::read(config) }?, launched_device()?);
-        let builder = config.builder(device)?;
+        let builder = config.builder(device);
         let comm = Comm::new(device, config.is_blocking.unwrap_or(true), config.signals);
         let outcome = comm.start(move |task| task.comm.set_communicator(builder.connect_from_env()?));
         hand_out(out, &comm, outcome)

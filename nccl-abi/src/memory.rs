@@ -24,7 +24,7 @@ exports! {
     fn ncclMemAlloc(out: Out<'_, *mut c_void>, size: usize) {
         let out = required(out, "ptr")?.write(std::ptr::null_mut());
         if size > 0 {
-            let device = settings::backend()?.open(settings::current_device()?)?;
+            let device = settings::backend()?.open(settings::current_device())?;
             let mut mapping = match device.memory().vmm().ok().filter(|vmm| vmm.descriptors().is_ok()) {
                 Some(vmm) if settings::allows(Features::VMM)? => {
                     // No communicator is known yet, so the memory is made fit for one that spans hosts.

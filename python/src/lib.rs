@@ -1,6 +1,7 @@
 //! `weftline._native`, the native half of the Python package. `docs/python.md` describes the package.
 
 mod array;
+mod backlog;
 mod buffer;
 mod call;
 mod communicator;

@@ -8,6 +8,7 @@ use weftline::hal::exec::{Executor, OwnedStream};
 use weftline::hal::memory::Mapping;
 use weftline::{Communicator, Error, ErrorKind, Result, Stream};
 
+use crate::backlog::Backlog;
 use crate::dlpack::Device;
 use crate::error::{Failure, Outcome};
 use crate::interpreter;
@@ -19,6 +20,7 @@ pub struct Member {
     /// Device memory through which host arrays have passed, kept for the next ones.
     pub spare: Mutex<Vec<Box<dyn Mapping>>>,
     own_stream: OnceLock<Box<dyn OwnedStream>>,
+    pub backlog: Backlog,
     /// Whether the program knows that the communicator has failed.
     pub is_failure_known: AtomicBool,
 }
@@ -33,8 +35,8 @@ impl Member {
             }
             _ => None,
         };
-        let (spare, own_stream, is_failure_known) = Default::default();
-        Self { communicator, device, spare, own_stream, is_failure_known }
+        let (spare, own_stream, backlog, is_failure_known) = Default::default();
+        Self { communicator, device, spare, own_stream, backlog, is_failure_known }
     }
 
     pub fn is_on_host(&self) -> bool {

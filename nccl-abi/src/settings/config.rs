@@ -99,12 +99,12 @@ impl Config {
 
     /// The settings of a communicator on `device`, as the variables are now.
     ///
-    /// A bad variable fails the connection and not this call. Hosts have files of their own, so the other ranks may know
-    /// nothing of it, and would wait for ever.
-    pub fn builder(&self, device: usize) -> Result<Builder> {
+    /// A bad variable or a missing driver fails the connection and not this call. Hosts differ, so the other ranks may
+    /// know nothing of it, and would wait for ever.
+    pub fn builder(&self, device: usize) -> Builder {
         variables::name_ignored();
-        let builder = self.translate(&*super::backend()?, device);
-        Ok(builder.unwrap_or_else(|reason| Builder::new().decline(reason)))
+        let builder = super::backend().and_then(|backend| self.translate(&*backend, device));
+        builder.unwrap_or_else(|reason| Builder::new().decline(reason))
     }
 
     fn translate(&self, backend: &dyn Backend, device: usize) -> Result<Builder> {

@@ -34,9 +34,10 @@ pub fn backend() -> Result<Arc<dyn Backend>> {
     }
 }
 
-/// The calling thread's device. As in CUDA, that is the first until it has chosen one.
-pub fn current_device() -> Result<usize> {
-    Ok(backend()?.current_device().unwrap_or(0))
+/// The calling thread's device. As in CUDA, that is the first until it has chosen one. A missing backend shows when
+/// the device is opened.
+pub fn current_device() -> usize {
+    backend().ok().and_then(|backend| backend.current_device()).unwrap_or(0)
 }
 
 /// The device with this number. On the CPU, every number means the one device.

@@ -90,7 +90,9 @@ fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
                     if !call.arrays.iter().flatten().all(is_guarded) {
                         ends.push((index, member.executor().mark(streams.stream)));
                     }
-                    streams.order_after(member)
+                    streams
+                        .order_after(member)
+                        .and_then(|()| member.backlog.add(&member.communicator, streams.stream))
                 }
             }
         };

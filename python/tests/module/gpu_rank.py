@@ -1,7 +1,8 @@
-"""One rank of the tests on NVIDIA GPUs. The argument names the framework."""
+"""One rank of the tests on NVIDIA GPUs. The argument names the check."""
 
 import contextlib
 import gc
+import signal
 import sys
 import threading
 import time
@@ -179,6 +180,22 @@ def check_jax(communicator):
         assert (jnp.from_dlpack(out) == (stream or 2) * communicator.size).all()
     with refused("immutable"):
         communicator.all_reduce(jnp.ones(4))
+
+
+def check_backlog(communicator):
+    """Ctrl-C ends a loop of queued calls that the peer never makes, though they would fill the driver's queue."""
+    x = communicator.allocate(4, "float32")
+    communicator.barrier()
+    if communicator.rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(2)
+        with pytest.raises(KeyboardInterrupt):
+            while True:
+                communicator.all_reduce(x, stream=1)
+    else:
+        # If the loop were blocked in the driver, the timeout would come first.
+        with pytest.raises(weftline.AbortedError):
+            communicator.receive(x, 0)
 
 
 if __name__ == "__main__":

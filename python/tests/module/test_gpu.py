@@ -7,10 +7,10 @@ from jobs import finish, free_address, start
 import weftline
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch", "cupy", "jax"])
-def test_on_a_gpu(framework):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
+@pytest.mark.parametrize("check", ["numpy", "torch", "cupy", "jax", "backlog"])
+def test_on_a_gpu(check):
+    if check != "backlog" and importlib.util.find_spec(check) is None:
+        pytest.skip(f"{check} is not installed")
     try:
         weftline.connect(backend="cuda").close()
     except weftline.UnsupportedError as error:
@@ -18,4 +18,4 @@ def test_on_a_gpu(framework):
     job = {"WEFTLINE_SIZE": 2, "WEFTLINE_ROOT": free_address(), "WEFTLINE_TOKEN": "gpu"}
     job["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     program = Path(__file__).with_name("gpu_rank.py")
-    finish(*(start(program, framework, WEFTLINE_RANK=rank, WEFTLINE_LOCAL_RANK=rank, **job) for rank in range(2)))
+    finish(*(start(program, check, WEFTLINE_RANK=rank, WEFTLINE_LOCAL_RANK=rank, **job) for rank in range(2)))

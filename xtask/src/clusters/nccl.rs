@@ -186,7 +186,9 @@ fn comm_id(lab: &Lab<'_>) -> Result<()> {
 }
 
 fn one_bad_host(lab: &Lab<'_>) -> Result<()> {
-    for bad in ["NCCL_ALGO=Rnig", "NCCL_SOCKET_IFNAME=absent", "WEFTLINE_DISABLE=absent"] {
+    for bad in
+        ["NCCL_ALGO=Rnig", "NCCL_SOCKET_IFNAME=absent", "WEFTLINE_DISABLE=absent", "WEFTLINE_BACKEND=absent"]
+    {
         let name = bad.split('=').next().unwrap_or_default();
         // The first communicator has the ranks arrive at the second together.
         let steps = |rank| format!("shared {} shared", ["", bad][rank]);
