@@ -1,7 +1,7 @@
 //! Limits how many calls a rank has queued on its GPU.
 //!
 //! The driver queues about a thousand launches. A further one blocks inside it, where Ctrl-C cannot reach, so a loop of
-//! calls that wait for a late peer waits here instead.
+//! calls that wait for a late peer waits for an old one instead.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -25,21 +25,18 @@ struct State {
 }
 
 impl Backlog {
-    /// Notes a call that has been queued, and waits if the device is far behind.
+    /// Notes a call that has been queued. If the device may be far behind, this returns an old call's end to wait for.
     ///
     /// # Safety
     /// As for [`Communicator::completion`].
-    pub unsafe fn add(&self, communicator: &Communicator, stream: Stream) -> Result<()> {
+    pub unsafe fn add(&self, communicator: &Communicator, stream: Stream) -> Result<Option<Completion>> {
         let mut state = lock(&self.0);
         state.calls += 1;
         if !state.calls.is_multiple_of(STRIDE) {
-            return Ok(());
+            return Ok(None);
         }
         // SAFETY: the caller's promise.
         state.checkpoints.push_back(unsafe { communicator.completion(stream) }?);
-        let oldest = (state.checkpoints.len() > CHECKPOINTS).then(|| state.checkpoints.pop_front()).flatten();
-        // Signal handlers run in the wait.
-        drop(state);
-        oldest.map_or(Ok(()), Completion::wait)
+        Ok(if state.checkpoints.len() > CHECKPOINTS { state.checkpoints.pop_front() } else { None })
     }
 }

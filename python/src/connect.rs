@@ -1,16 +1,21 @@
 //! Making communicators.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use weftline::{Builder, Bytes, Error, Model, UniqueId};
+use weftline::{Builder, Bytes, Error, Exclusions, Model, UniqueId};
 
 use crate::call::{Object, duration};
 use crate::communicator::Communicator;
 use crate::error::{Failure, Outcome};
 use crate::{interpreter, logs};
+
+/// How long a failed call holds its stream. A framework's own reads know nothing of the communicator, and would otherwise
+/// take that call's output for a result.
+const HOLD: Duration = Duration::from_secs(20);
 
 /// Joins a job, and returns once all its ranks have.
 ///
@@ -65,6 +70,9 @@ pub fn unique_id(py: Python<'_>, interface: Option<&str>) -> Outcome<Vec<u8>> {
 fn builder(options: Option<&Bound<'_, PyDict>>) -> Outcome<Builder> {
     logs::forget_level();
     let mut builder = Builder::new();
+    if std::env::var("WEFTLINE_HOLD").unwrap_or_default().trim().is_empty() {
+        builder = builder.hold(HOLD);
+    }
     for (name, value) in options.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
         let name: String = name.extract()?;
         builder = set(builder, &name, &value).map_err(|failure| match failure {
@@ -86,6 +94,9 @@ fn set(builder: Builder, name: &str, value: Object) -> Outcome<Builder> {
         "net" => builder.net(text()?),
         "algorithm" => builder.algorithms(text()?.parse()?),
         "interface" => builder.interface(text()?),
+        "family" => builder.family(text()?.parse()?),
+        "nics" => builder.nics(text()?),
+        "exclude" => builder.exclude(text()?.parse::<Exclusions>()?),
         "ports" => value.extract().map(|(first, last)| builder.ports(first..=last))?,
         "root" => builder.root(text()?),
         "token" => builder.token(text()?),

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use weftline::hal::exec::{Executor, OwnedStream};
 use weftline::hal::memory::Mapping;
-use weftline::{Communicator, Error, ErrorKind, Result, Stream};
+use weftline::{Communicator, Completion, Error, ErrorKind, Result, Stream};
 
 use crate::backlog::Backlog;
 use crate::dlpack::Device;
@@ -65,8 +66,24 @@ impl Member {
     pub fn raising(&self, error: Error) -> Failure {
         if self.communicator.work_status().is_err_and(|failure| failure == error) {
             self.is_failure_known.store(true, Ordering::Relaxed);
+            self.end_hold();
         }
         error.on_rank(self.communicator.rank()).into()
+    }
+
+    /// Lets a stream that a failed call holds go on. The caller must then raise the failure.
+    pub fn end_hold(&self) {
+        if self.communicator.work_status().is_err() {
+            self.communicator.abort();
+        }
+    }
+
+    /// Waits for `end`, which a held stream would not reach.
+    pub fn wait_for(&self, end: Completion) -> Result<()> {
+        while !end.wait_timeout(Duration::from_millis(100)) {
+            self.end_hold();
+        }
+        end.wait()
     }
 
     /// Refuses a call from a signal handler that would wait for the very call which is running that handler.

@@ -19,6 +19,9 @@ class Options(TypedDict, total=False):
     net: str | None
     algorithm: str | None
     interface: str | None
+    family: str | None
+    nics: str | None
+    exclude: str | None
     ports: tuple[int, int] | None
     root: str | None
     token: str | None

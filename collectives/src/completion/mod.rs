@@ -155,12 +155,15 @@ impl Communicator {
     /// Waits until all queued calls and replays have ended, on whichever streams, and returns [`Self::work_status`]. It
     /// is an error if the backend cannot tell when that is.
     ///
-    /// After an [interruption](interruptible) it waits only briefly, since a call may be behind work that is not ours.
+    /// After a failure or an [interruption](interruptible) it waits only briefly, since a call may hold its stream, or be
+    /// behind work that is not ours.
     pub fn wait_until_idle(&self) -> Result<()> {
         const AFTER_ABORT: Duration = Duration::from_secs(1);
         self.reports_idle.clone()?;
         let is_busy = || !self.is_blocking && self.session().is_idle() == Ok(false);
-        outlasts(Duration::MAX, || is_busy() && weftline_hal_core::interrupt::check().is_ok());
+        outlasts(Duration::MAX, || {
+            is_busy() && weftline_hal_core::interrupt::check().and_then(|()| self.work_status()).is_ok()
+        });
         if self.is_blocking || self.work_status().is_err() {
             outlasts(AFTER_ABORT, is_busy);
             return self.work_status();

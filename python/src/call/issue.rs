@@ -56,6 +56,8 @@ pub fn issue(py: Python<'_>, requests: &mut [Request]) -> Outcome {
 /// Runs without the GIL. Whatever the outcome, each call that was queued has then ended, or is noted in `ends` if its
 /// arrays need that.
 fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
+    // Copying host arrays could wait for a held stream, and a call on a failed communicator raises.
+    requests.iter().for_each(|request| request.call.member.end_hold());
     let (staging, mut spans) = (Staging::new(requests)?, Vec::new());
     for Request { call, streams, .. } in requests {
         // SAFETY: the array is held until its call has ended, and was found writable if the call writes it.
@@ -83,7 +85,7 @@ fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
                 Ending::Captured => Ok(()),
                 // Only the first wait can be interrupted, and only the second tells peers of a device's error.
                 Ending::Awaited => {
-                    (member.communicator.completion(streams.stream).and_then(|end| end.wait()))
+                    (member.communicator.completion(streams.stream).and_then(|end| member.wait_for(end)))
                         .or_else(|error| member.communicator.synchronize(streams.stream).and(Err(error)))
                 }
                 Ending::Queued => {
@@ -93,6 +95,7 @@ fn run(requests: &[Request], ends: &mut Vec<End>) -> Result<()> {
                     streams
                         .order_after(member)
                         .and_then(|()| member.backlog.add(&member.communicator, streams.stream))
+                        .and_then(|old| old.map_or(Ok(()), |end| member.wait_for(end)))
                 }
             }
         };

@@ -1,6 +1,7 @@
 """One rank of the tests on NVIDIA GPUs. The argument names the check."""
 
 import contextlib
+import functools
 import gc
 import signal
 import sys
@@ -196,6 +197,38 @@ def check_backlog(communicator):
         # If the loop were blocked in the driver, the timeout would come first.
         with pytest.raises(weftline.AbortedError):
             communicator.receive(x, 0)
+
+
+def check_hold(communicator):
+    """Nothing runs on a failed call's output before the program has had the exception, and the GPU works after it."""
+    import torch
+
+    def queued(group, wait):
+        x = torch.ones(4, device=communicator.device)
+        group.all_reduce(x, timeout=0.2)
+        end = torch.cuda.current_stream(x.device).record_event()
+        while group.report().startswith("the last calls"):
+            time.sleep(0.05)
+        time.sleep(0.3)
+        assert not end.query()
+        with pytest.raises(weftline.TimedOutError):
+            wait(group)
+        assert x.isnan().all()
+
+    def awaited(group):
+        x = np.ones(4)
+        with pytest.raises(weftline.TimedOutError):
+            group.all_reduce(x, timeout=0.2)
+        assert np.isnan(x).all()
+
+    waits = [lambda group: group.synchronize(), lambda group: group.status(), lambda group: group.all_reduce(np.ones(4))]
+    for case in [awaited, *(functools.partial(queued, wait=wait) for wait in waits)]:
+        group = communicator.split(0)
+        if communicator.rank == 0:
+            case(group)
+        communicator.barrier()
+        group.abort()
+        group.close()
 
 
 if __name__ == "__main__":

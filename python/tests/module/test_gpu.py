@@ -6,11 +6,13 @@ from jobs import finish, free_address, start
 
 import weftline
 
+NEEDS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "backlog": "numpy", "hold": "torch"}
 
-@pytest.mark.parametrize("check", ["numpy", "torch", "cupy", "jax", "backlog"])
+
+@pytest.mark.parametrize("check", NEEDS)
 def test_on_a_gpu(check):
-    if check != "backlog" and importlib.util.find_spec(check) is None:
-        pytest.skip(f"{check} is not installed")
+    if importlib.util.find_spec(NEEDS[check]) is None:
+        pytest.skip(f"{NEEDS[check]} is not installed")
     try:
         weftline.connect(backend="cuda").close()
     except weftline.UnsupportedError as error:
