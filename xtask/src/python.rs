@@ -20,7 +20,7 @@ pub struct Arguments {
     slow: bool,
 }
 
-const PACKAGES: [&str; 5] = ["pytorch-cpu=2.14", "numpy", "pip", "pytest", "mypy"];
+const PACKAGES: [&str; 6] = ["pytorch-cpu=2.14", "numpy", "pip", "pytest", "mypy", "maturin"];
 
 /// Three ranks on loopback. The `torchrun` script would start the interpreter from outside the virtual environment.
 const TORCHRUN: &str = "python -m torch.distributed.run --nproc-per-node 3 \
@@ -42,6 +42,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         user.command("cp").arg("-r").args(["tests", "examples"].map(|name| source.join(name))).arg("."),
     )?;
     user.trains().context("DDP under torchrun failed")?;
+    shell::run(user.command("python").args(["-m", "mypy.stubtest", "weftline._native"]))?;
     let marks = if arguments.slow { "" } else { "not slow" };
     shell::run(user.command("python").args(["-m", "pytest", "-ra", "--durations=5", "-m", marks, "tests"]))
 }
