@@ -35,6 +35,7 @@
 //! | `call` | Operations, and how they become work for an executor |
 //! | `communicator` | The handle that programs hold, and groups |
 //! | `completion` | Waiting for work that outlasts its call |
+//! | `presence` | Whether a peer is still there |
 //! | `regroup` | Splitting, shrinking and growing |
 //! | `suspension` | Giving device memory back, and taking it again |
 

@@ -2,7 +2,8 @@
 
 use weftline_hal_core::{Error, Rank, Result};
 
-use crate::{Communicator, diagnosis};
+use crate::communicator::Communicator;
+use crate::diagnosis;
 
 impl Communicator {
     /// Whether `peer` still holds the communicator. If it has dropped it, has exited or is on a lost host, the error

@@ -1,5 +1,8 @@
 //! `weftline._native`, the native half of the Python package. `docs/python.md` describes the package.
 
+// `cargo test --lib` would link a program, which has no interpreter to supply Python's symbols.
+#![cfg(not(test))]
+
 mod array;
 mod backlog;
 mod buffer;

@@ -38,7 +38,8 @@ fn puts_reach_sides_of_any_size_in_any_domain(suite: &Suite) -> Outcome {
                 &["do not fit"],
             );
             assert_error(player.call(window.signal(rank, 2)), ErrorKind::InvalidArgument, &["has 2 signals"]);
-            assert_eq!(window.peer_address(rank, 0).is_ok(), peer == me || peer == 3 - me);
+            let is_mapped = peer == me || player.topology().are_linked(player.rank(), rank);
+            assert_eq!(window.peer_address(rank, 0).is_ok(), is_mapped);
             // The second of the signals that are awaited comes only after the put.
             for operation in [0, 1].map(|index| window.signal(rank, index)) {
                 player.call(operation).unwrap();
