@@ -33,6 +33,9 @@ void growth(ncclComm_t world, int me) {
         OK(ncclCommDestroy(larger));
     }
 
+    /* Revoking ends every rank's work, so the others must have finished theirs. */
+    check_place(world, me, RANKS);
+
     /* A revoked communicator can still be split, and grow, as PyTorch has it do when a job is reconfigured. */
     if (pair) OK(ncclCommRevoke(pair, NCCL_REVOKE_DEFAULT));
     if (me == 0) OK(ncclCommGetUniqueId(pair, &id));
