@@ -236,16 +236,20 @@ fn long_sends_leave_from_registered_buffers(suite: &Suite) -> Outcome {
         world.verify(&[world.draw(suite).message(0, 2, COUNT).stored(storage)]);
         sources.sent.swap(0, Ordering::Relaxed)
     };
-    assert_eq!(lent(Storage::Ordinary), 0);
-    for storage in [Storage::Registered, Storage::Window] {
-        // Each piece's last chunk is copied.
-        assert!((2 * COUNT..4 * COUNT).contains(&lent(storage)), "{storage:?}");
-    }
     let is_tidy = || {
         world.verify(&[world.draw(suite).message(0, 2, 1)]);
         sources.known.lock().unwrap().is_empty()
     };
-    assert!(eventually(suite, is_tidy), "the NICs still know buffers that are gone");
+    // Each piece's last chunk is copied.
+    let most = 2 * COUNT..4 * COUNT;
+    for (storage, expected) in
+        [(Storage::Ordinary, 0..1), (Storage::Registered, most.clone()), (Storage::Window, most)]
+    {
+        let lent = lent(storage);
+        assert!(expected.contains(&lent), "{storage:?} lent {lent} bytes");
+        // A new buffer is staged if it gets the address of one that a NIC has yet to forget.
+        assert!(eventually(suite, is_tidy), "the NICs still know buffers that are gone");
+    }
     Ok(())
 }
 
