@@ -5,7 +5,7 @@
 
 mod call;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -13,6 +13,7 @@ use pyo3::types::PyBytes;
 use weftline::{Builder, Error, ErrorKind, Group, Result, Stream, UniqueId};
 
 use self::call::Call;
+use crate::courier::lock;
 use crate::error::Outcome;
 use crate::interpreter;
 
@@ -45,7 +46,7 @@ struct Communicator {
 
 impl Communicator {
     fn get(&self) -> Result<Arc<weftline::Communicator>> {
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let open = lock(&self.open).clone();
         open.ok_or_else(|| Error::new(ErrorKind::Aborted, "the process group was destroyed or aborted"))
     }
 }
@@ -126,7 +127,7 @@ impl Communicator {
     /// Waits for queued work, and raises its failure. If another thread is in a call, that thread drops the
     /// communicator instead.
     fn close(&self, py: Python<'_>) -> Outcome {
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let open = lock(&self.open).take();
         Ok(py.detach(|| open.and_then(Arc::into_inner).map_or(Ok(()), weftline::Communicator::close))?)
     }
 }
