@@ -120,6 +120,8 @@ pub(crate) enum Standing {
     Out,
     /// It will be part of none, but has another communicator without the asker.
     Withdrawn,
+    /// It has taken an invitation that leaves out these ranks, the asker among them. Others may not have heard yet.
+    LeavesOut(BTreeSet<Rank>),
     /// It has gone on without the asker.
     MovedOn,
 }

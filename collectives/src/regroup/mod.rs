@@ -2,6 +2,8 @@
 
 mod descent;
 mod grow;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 

@@ -86,7 +86,7 @@ impl Survivors {
         failure.filter(|_| self.health.departure(from).is_none()).map(|error| self.health.fail(error));
         let state = lock(&self.state);
         match &state.phase {
-            _ if state.left_out.contains(&from) => Standing::MovedOn,
+            _ if state.left_out.contains(&from) => Standing::LeavesOut(state.left_out.clone()),
             _ if self.health.has_left() && state.left_behind.contains(&from) => Standing::Withdrawn,
             _ if state.has_stood_down || self.health.has_left() && !state.has_moved_on => Standing::Out,
             Phase::Apart | Phase::Told(Err(_)) => Standing::Apart,
@@ -104,7 +104,8 @@ impl Survivors {
     pub fn stand_down(&self, from: Rank, is_binding: bool) -> Standing {
         let mut state = lock(&self.state);
         match state.phase {
-            _ if state.has_moved_on || state.left_out.contains(&from) => return Standing::MovedOn,
+            _ if state.left_out.contains(&from) => return Standing::LeavesOut(state.left_out.clone()),
+            _ if state.has_moved_on => return Standing::MovedOn,
             _ if !is_binding => return Standing::Out,
             _ if state.left_behind.contains(&from) => return Standing::Withdrawn,
             Phase::Ready(_) if from < self.health.bootstrap.rank() => {

@@ -51,6 +51,8 @@ pub(super) struct Roll<'a> {
     gone: HashMap<Rank, Fate>,
     /// Since when each rank has left all questions unanswered.
     silent: HashMap<Rank, Moment>,
+    /// The ranks that another leader's invitation leaves out, if this rank has heard that it is one of them.
+    outcasts: BTreeSet<Rank>,
 }
 
 impl<'a> Roll<'a> {
@@ -60,7 +62,7 @@ impl<'a> Roll<'a> {
         barred: BTreeSet<Rank>,
         electorate: Option<BTreeSet<Rank>>,
     ) -> Self {
-        let (bootstrap, (ready, has_failed, gone, silent)) =
+        let (bootstrap, (ready, has_failed, gone, silent, outcasts)) =
             (&*survivors.health.bootstrap, Default::default());
         let limit = bootstrap.silence().min(bootstrap.timeout());
         Self {
@@ -75,6 +77,7 @@ impl<'a> Roll<'a> {
             has_failed,
             gone,
             silent,
+            outcasts,
         }
     }
 
@@ -122,6 +125,10 @@ impl<'a> Roll<'a> {
             match standing {
                 Standing::Apart => {}
                 Standing::Out => _ = self.gone.insert(rank, Fate::Left),
+                Standing::LeavesOut(ranks) => {
+                    self.outcasts.extend(ranks);
+                    self.gone.insert(rank, Fate::MovedOn);
+                }
                 Standing::MovedOn => _ = self.gone.insert(rank, Fate::MovedOn),
                 Standing::Withdrawn => _ = self.gone.insert(rank, Fate::Withdrew),
                 Standing::Joining => shrinking.push(rank),
@@ -293,8 +300,14 @@ impl<'a> Roll<'a> {
     }
 
     /// Ends the shrink for the ranks that wait for this one.
+    ///
+    /// A leader that is itself left out speaks only for those that share its fate. The others have another leader,
+    /// whose invitation may be on its way.
     pub fn dismiss(&self, error: &Error) {
-        let ranks = Vec::from_iter(self.ready.keys().copied());
+        let mut ranks = Vec::from_iter(self.ready.keys().copied());
+        if !self.outcasts.is_empty() || self.exclusions().get(&self.bootstrap.rank()) == Some(&true) {
+            ranks.retain(|rank| self.outcasts.contains(rank));
+        }
         if let Ok(body) = encode(&Query::Invite(Err(error.clone().on_rank(self.bootstrap.rank())))) {
             self.bootstrap.directory().inquire_all(&ranks, &body, PATIENCE, &|| false);
         }
