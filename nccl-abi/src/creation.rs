@@ -165,9 +165,11 @@ exports! {
         // SAFETY: the crate's contract.
         let (out, parent, config) = (cleared(out)?, Comm::get(comm)?, unsafe { Config::read(config) }?);
         let colour = (colour != NO_COLOUR).then_some(colour as u32);
-        let excluded = settings::exclusions()?;
+        let excluded = settings::exclusions();
         descend(&parent, colour.map(|_| out), &config, move |parent| {
-            with_all_ranks(parent, |parent| parent.split_excluding(colour, key.into(), excluded))
+            with_all_ranks(parent, |parent| {
+                parent.split_excluding(colour, key.into(), excluded.map_err(|reason| parent.decline_split(reason))?)
+            })
         })
     }
 

@@ -15,7 +15,7 @@ use crate::{interpreter, logs};
 
 /// How long a failed call holds its stream. A framework's own reads know nothing of the communicator, and would otherwise
 /// take that call's output for a result.
-const HOLD: Duration = Duration::from_secs(20);
+pub const HOLD: Duration = Duration::from_secs(20);
 
 /// Joins a job, and returns once all its ranks have.
 ///
@@ -69,10 +69,7 @@ pub fn unique_id(py: Python<'_>, interface: Option<&str>) -> Outcome<Vec<u8>> {
 
 fn builder(options: Option<&Bound<'_, PyDict>>) -> Outcome<Builder> {
     logs::forget_level();
-    let mut builder = Builder::new();
-    if std::env::var("WEFTLINE_HOLD").unwrap_or_default().trim().is_empty() {
-        builder = builder.hold(HOLD);
-    }
+    let mut builder = Builder::new().default_hold(HOLD);
     for (name, value) in options.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
         let name: String = name.extract()?;
         builder = set(builder, &name, &value).map_err(|failure| match failure {

@@ -37,6 +37,7 @@ pub struct Builder {
     needs_majority: Option<bool>,
     patient: bool,
     hold: Option<Duration>,
+    default_hold: Duration,
     graph_mixing: Option<bool>,
     disabled: Option<Features>,
     reproducible: Option<bool>,
@@ -160,6 +161,12 @@ impl Builder {
     /// the stream ends in a device error instead. By default it goes on at once (`WEFTLINE_HOLD`, in seconds).
     pub fn hold(self, grace: Duration) -> Self {
         Self { hold: Some(grace), ..self }
+    }
+
+    /// The hold if neither [`Self::hold`] nor `WEFTLINE_HOLD` gives one. It is for a layer under a framework, whose own
+    /// reads know nothing of the communicator and would take a failed call's output for a result.
+    pub fn default_hold(self, grace: Duration) -> Self {
+        Self { default_hold: grace, ..self }
     }
 
     /// Whether a graph's replays are ordered with the communicator's other launches, as they are by default
@@ -366,7 +373,7 @@ impl Builder {
             .unwrap_or_default();
         config.trace_folder = setting(self.trace_folder.clone(), "TRACE_DIR", |path| Ok(path.into()))?;
         (config.patient, config.hold) =
-            (self.patient, setting(self.hold, "HOLD", seconds)?.unwrap_or_default());
+            (self.patient, setting(self.hold, "HOLD", seconds)?.unwrap_or(self.default_hold));
         config.graph_mixing = setting(self.graph_mixing, "GRAPH_MIXING", flag)?.unwrap_or(true);
         config.sequence_origin = self.sequence_origin;
         Ok(config)

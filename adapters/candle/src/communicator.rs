@@ -19,12 +19,9 @@ const HOLD: Duration = Duration::from_secs(30);
 /// - A failed call [holds](Builder::hold) its CUDA stream for 30 seconds, and the stream then ends in a device error.
 ///   So candle's own reads, which know nothing of the communicator, never return the output of a failed call.
 pub fn builder() -> Builder {
-    let is_unset = |name| std::env::var(name).unwrap_or_default().trim().is_empty();
-    let mut builder = Builder::new();
-    if !cfg!(feature = "cuda") && is_unset("WEFTLINE_BACKEND") {
-        builder = builder.backend("host");
-    }
-    if is_unset("WEFTLINE_HOLD") { builder.hold(HOLD) } else { builder }
+    let builder = Builder::new().default_hold(HOLD);
+    let names_backend = std::env::var("WEFTLINE_BACKEND").is_ok_and(|name| !name.trim().is_empty());
+    if cfg!(feature = "cuda") || names_backend { builder } else { builder.backend("host") }
 }
 
 /// One rank's collectives on tensors. Clones share one [`Communicator`].

@@ -37,10 +37,23 @@ impl Communicator {
         self.showing(self.divide(colour, key, excluded))
     }
 
+    /// Replaces [`Self::split`] for a rank that cannot take part. The split fails with `reason` on every rank, where
+    /// the others would otherwise wait for this one. This communicator stays usable.
+    pub fn decline_split(&self, reason: Error) -> Error {
+        let reason = reason.during("splitting").on_rank(self.rank());
+        let _ = self.showing(self.take_turn().and_then(|_turn| self.choices(Err(reason.clone()))));
+        reason
+    }
+
+    /// Every rank's colour and key in a split, or the reason of the lowest that declines it.
+    fn choices(&self, own: Result<(Option<u32>, i64)>) -> Result<Vec<(Option<u32>, i64)>> {
+        self.work_status()?;
+        self.meet("splitting", own)?.into_iter().collect()
+    }
+
     fn divide(&self, colour: Option<u32>, key: i64, excluded: Exclusions) -> Result<Option<Self>> {
         let turn = self.take_turn()?;
-        self.work_status()?;
-        let (bootstrap, choices) = (&self.health.bootstrap, self.meet("splitting", (colour, key))?);
+        let (bootstrap, choices) = (&self.health.bootstrap, self.choices(Ok((colour, key)))?);
         let mut ranks: Vec<Rank> =
             self.topology().ranks().filter(|rank| choices[rank.index()].0 == colour).collect();
         ranks.sort_by_key(|rank| choices[rank.index()].1);

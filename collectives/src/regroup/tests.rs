@@ -87,7 +87,7 @@ fn the_mistake_of_a_rank_that_all_exclude_fails_only_that_rank() {
     std::thread::scope(|scope| {
         let follower = scope.spawn(|| invited(&job[2], &[0]));
         // Rank 0 learns that rank 2 wants rank 1 to stay, while rank 2 is waiting for rank 1.
-        let error = job[0].shrink([Rank(1)]).err().expect("an error");
+        let error = job[0].shrink([Rank(1)]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
         let (_turn, invitation) = job[1].survivors.agree(BTreeSet::from([Rank(0)])).unwrap();
         job[1].survivors.pass_on(&invitation, 0).unwrap();

@@ -112,13 +112,10 @@ impl Config {
         let mut builder = Builder::new().backend(backend.name()).device(device).disable(disabled);
         // As with NCCL, calls have no deadline by default. A failed call holds its stream, because the program may
         // use a result without checking for errors.
-        builder = builder.patient(!is_set("WEFTLINE_TIMEOUT"));
+        builder = builder.patient(!is_set("WEFTLINE_TIMEOUT")).default_hold(HOLD);
         // A program that shrinks with NCCL's call names the ranks that go on, and may keep any few.
         if !is_set("WEFTLINE_MAJORITY") {
             builder = builder.majority(false);
-        }
-        if !is_set("WEFTLINE_HOLD") {
-            builder = builder.hold(HOLD);
         }
         if !is_set("WEFTLINE_GRAPH_MIXING") {
             builder =

@@ -13,6 +13,7 @@ use pyo3::types::PyBytes;
 use weftline::{Builder, Error, ErrorKind, Group, Result, Stream, UniqueId};
 
 use self::call::Call;
+use crate::connect::HOLD;
 use crate::courier::lock;
 use crate::error::Outcome;
 use crate::interpreter;
@@ -61,20 +62,16 @@ impl Communicator {
         size: usize,
         cuda_device: Option<usize>,
         timeout: f64,
-        hold: Option<f64>,
     ) -> Outcome<Self> {
         let id = UniqueId::from_bytes(id)?;
         // Whoever can write to the store could have put the id of their own bootstrap root there.
         if !id.is_for_user() {
             return Err(Error::invalid("the id in the store does not come from a process group").into());
         }
-        let mut builder = match cuda_device {
-            Some(index) => Builder::new().backend("cuda").device(index),
+        let builder = match cuda_device {
+            Some(index) => Builder::new().backend("cuda").device(index).default_hold(HOLD),
             None => Builder::new().backend("host"),
         };
-        if let Some(hold) = hold {
-            builder = builder.hold(seconds(hold)?);
-        }
         let builder = builder.timeout(seconds(timeout)?);
         let communicator = interpreter::wait(py, &[], || builder.connect(id, rank, size))??;
         Ok(Self { leaver: Box::new(communicator.leaver()), open: Mutex::new(Some(Arc::new(communicator))) })

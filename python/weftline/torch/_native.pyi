@@ -5,9 +5,7 @@ from collections.abc import Sequence
 def unique_id() -> bytes: ...
 
 class Communicator:
-    def __init__(
-        self, id: bytes, rank: int, size: int, cuda_device: int | None, timeout: float, hold: float | None
-    ) -> None: ...
+    def __init__(self, id: bytes, rank: int, size: int, cuda_device: int | None, timeout: float) -> None: ...
     def issue(
         self,
         calls: Sequence[tuple[str, str, str, tuple[int, int], tuple[int, int], int, list[int] | None]],

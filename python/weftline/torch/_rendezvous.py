@@ -18,8 +18,6 @@ from weftline._errors import AbortedError, Error, InvalidArgumentError, TimedOut
 from weftline.torch._link import Link
 from weftline.torch._native import Communicator, unique_id
 
-# Seconds for which a failed call keeps later work on its stream from starting, unless WEFTLINE_HOLD says otherwise.
-_HOLD = 20.0
 _REFUSED = b"refused: "
 
 
@@ -143,9 +141,8 @@ class Rendezvous:
             raise Error(f"on rank {first}: {posted.removeprefix(_REFUSED).decode()}", first)
         else:
             id = bytes.fromhex(posted.decode())
-        hold = None if cuda_device is None or os.environ.get("WEFTLINE_HOLD", "").strip() else _HOLD
         rank, ranks = members.index(self.rank), [self.ranks[member] for member in members]
-        return Link(ranks, lambda: Communicator(id, rank, len(ranks), cuda_device, self.timeout, hold))
+        return Link(ranks, lambda: Communicator(id, rank, len(ranks), cuda_device, self.timeout))
 
     def _overdue(self, late: Sequence[int], timeout: float) -> TimedOutError:
         me, names = self.ranks[self.rank], ", ".join(f"rank {self.ranks[member]}" for member in late)

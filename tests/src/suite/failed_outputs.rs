@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weftline::{Algorithm, Communicator, DataType, ErrorKind, Operation, Operator};
+use weftline::{Algorithm, Builder, Communicator, DataType, ErrorKind, Operation, Operator};
 
 use super::failures::endless;
 use super::{KIB, MIB, assert_error, eventually};
@@ -114,12 +114,12 @@ fn a_mismatch_fills_the_outputs_of_both_ranks(suite: &Suite) -> Outcome {
     Ok(())
 }
 
-fn holding(suite: &Suite, grace: Duration) -> Result<World, Skip> {
+fn holding(suite: &Suite, hold: impl FnOnce(Builder) -> Builder) -> Result<World, Skip> {
     if suite.device(0).executor().limits(1).blocking {
         return Err(Skip("the backend's calls block, so it has no stream to hold".into()));
     }
     let setup: Setup<'_> = endless(suite.setup(2));
-    Ok(World::new(setup.builder().hold(grace).connect_all(2).unwrap(), None, false))
+    Ok(World::new(hold(setup.builder()).connect_all(2).unwrap(), None, false))
 }
 
 fn a_held_stream_waits_until_the_program_acts(suite: &Suite) -> Outcome {
@@ -130,7 +130,8 @@ fn a_held_stream_waits_until_the_program_acts(suite: &Suite) -> Outcome {
         |_| None,
     ];
     for release in releases {
-        let mut world = holding(suite, suite.options.timeout() * 100)?;
+        let mut world =
+            holding(suite, |builder| builder.hold(suite.options.timeout() * 100).default_hold(MOMENT))?;
         let cases = world.draw(suite).several(&[Form::AllReduce], 3, KIB..=MIB);
         let stages = world.stages(&cases);
         let batch = stages[0].load(&cases);
@@ -153,10 +154,10 @@ fn a_stream_that_nobody_releases_ends_in_a_device_error(suite: &Suite) -> Outcom
     if std::env::var_os("STAND_IN_RUNTIME").is_some() {
         return Err(Skip("on this stand-in, a device error would end the process".into()));
     }
-    drop(holding(suite, MOMENT)?);
+    drop(holding(suite, |builder| builder)?);
     // The error spoils the device for the whole process.
     suite.in_processes(1, || {
-        let Ok(mut world) = holding(suite, 3 * MOMENT) else { return };
+        let Ok(mut world) = holding(suite, |builder| builder.default_hold(3 * MOMENT)) else { return };
         let player = world.players.swap_remove(0);
         // SAFETY: the stream lives as long as the process, and a barrier has no buffers.
         unsafe { player.enqueue(Operation::barrier(), player.stream) }.unwrap();

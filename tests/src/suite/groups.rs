@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use weftline::{Algorithm, DataType, ErrorKind, Group, Operation, Operator};
+use weftline::{Algorithm, DataType, Error, ErrorKind, Group, Operation, Operator};
 
 use super::collectives::forms;
 use super::{KIB, MIB, assert_error};
@@ -23,6 +23,7 @@ tests! {
         sends_need_not_be_grouped_like_their_receives,
         a_long_receive_does_not_wait_for_another_in_its_group,
         a_split_orders_ranks_by_key_and_both_generations_work,
+        a_rank_that_declines_a_split_fails_it_for_all_and_the_next_one_works,
         two_streams_on_one_communicator_are_ordered,
         no_rank_leaves_a_barrier_before_all_have_entered,
     ],
@@ -244,6 +245,22 @@ fn a_split_orders_ranks_by_key_and_both_generations_work(suite: &Suite) -> Outco
         for world in [&child, &parent] {
             world.verify(&world.draw(suite).several(&Form::ALL, suite.cases(Form::ALL.len()), 0..=256 * KIB));
         }
+    }
+    Ok(())
+}
+
+fn a_rank_that_declines_a_split_fails_it_for_all_and_the_next_one_works(suite: &Suite) -> Outcome {
+    let parent = suite.setup(3).with_workers(8).connect();
+    let children = parent.each(|player| {
+        let outcome = match player.index {
+            1 => Err(player.decline_split(Error::invalid("a bad setting"))),
+            _ => player.split(Some(0), 0),
+        };
+        assert_error(outcome, ErrorKind::InvalidArgument, &["on rank 1", "splitting", "a bad setting"]);
+        player.split(Some(0), 0).unwrap().unwrap()
+    });
+    for world in [&World::new(children, None, false), &parent] {
+        world.verify(&world.draw(suite).several(&Form::ALL, 2, 0..=KIB));
     }
     Ok(())
 }

@@ -186,12 +186,16 @@ fn comm_id(lab: &Lab<'_>) -> Result<()> {
 }
 
 fn one_bad_host(lab: &Lab<'_>) -> Result<()> {
-    for bad in
-        ["NCCL_ALGO=Rnig", "NCCL_SOCKET_IFNAME=absent", "WEFTLINE_DISABLE=absent", "WEFTLINE_BACKEND=absent"]
-    {
+    for (bad, step) in [
+        ("NCCL_ALGO=Rnig", "shared"),
+        ("NCCL_ALGO=Rnig", "split"),
+        ("NCCL_SOCKET_IFNAME=absent", "shared"),
+        ("WEFTLINE_DISABLE=absent", "shared"),
+        ("WEFTLINE_BACKEND=absent", "shared"),
+    ] {
         let name = bad.split('=').next().unwrap_or_default();
         // The first communicator has the ranks arrive at the second together.
-        let steps = |rank| format!("shared {} shared", ["", bad][rank]);
+        let steps = |rank| format!("shared {} {step}", ["", bad][rank]);
         for ending in lab.attempt(&[1, 1], steps)? {
             ending.refused()?.said(1, &["error", "rank 1", name])?;
         }
