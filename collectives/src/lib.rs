@@ -38,6 +38,7 @@
 //! | `presence` | Whether a peer is still there |
 //! | `regroup` | Splitting, shrinking and growing |
 //! | `suspension` | Giving device memory back, and taking it again |
+//! | `tandem` | Long all-reduces on two threads |
 
 mod algorithms;
 mod bootstrap;
@@ -67,6 +68,7 @@ mod survivors;
 mod suspenders;
 mod suspension;
 mod sync;
+mod tandem;
 mod task_thread;
 mod topology_facts;
 mod waits;
@@ -88,4 +90,5 @@ pub use memory::{
 };
 pub use planner::{Algorithms, Exclusions};
 pub use recorder::{RecordedCall, Report};
+pub use tandem::Tandem;
 pub use topology_facts::{Model, tuning};

@@ -57,7 +57,7 @@ pub use weftline_collectives::{
     ExpertIndex, ExpertRows, ExpertShape, Experts, Features, Group, JobStatus, LazyWindow, MAX_RANKS,
     MemoryHolding, MemoryLocation, MemoryPurpose, MemoryUsage, Model, Operation, RankState, RankStatus,
     RawRegion, RecordedCall, Reduction, Region, Registration, Report, RmsNorm, STATUS_SOCKET_PREFIX, Scale,
-    UniqueId, Window, WindowHandle, explain, interruptible, tuning,
+    Tandem, UniqueId, Window, WindowHandle, explain, interruptible, tuning,
 };
 pub use weftline_hal_core::net::AddressFamily;
 pub use weftline_hal_core::{

@@ -6,6 +6,7 @@ mod buffers;
 mod crew;
 mod division;
 mod fuse;
+mod halves;
 mod lower;
 mod norm;
 mod offer;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use weftline::{Builder, Error, ErrorKind, Group, Result, Stream, UniqueId};
+use weftline::{Builder, Error, ErrorKind, Group, Result, Stream, Tandem, UniqueId};
 
 use self::call::Call;
 use crate::connect::HOLD;
@@ -41,12 +41,13 @@ fn seconds(value: f64) -> Result<Duration> {
 #[pyclass(frozen, module = "weftline.torch._native")]
 struct Communicator {
     /// The communicator, until it is closed. A call holds a clone, so that no lock is held while it waits.
-    open: Mutex<Option<Arc<weftline::Communicator>>>,
+    open: Mutex<Option<Arc<Tandem>>>,
     leaver: Box<dyn Fn() + Send + Sync>,
+    is_on_host: bool,
 }
 
 impl Communicator {
-    fn get(&self) -> Result<Arc<weftline::Communicator>> {
+    fn get(&self) -> Result<Arc<Tandem>> {
         let open = lock(&self.open).clone();
         open.ok_or_else(|| Error::new(ErrorKind::Aborted, "the process group was destroyed or aborted"))
     }
@@ -62,6 +63,7 @@ impl Communicator {
         size: usize,
         cuda_device: Option<usize>,
         timeout: f64,
+        cores: usize,
     ) -> Outcome<Self> {
         let id = UniqueId::from_bytes(id)?;
         // Whoever can write to the store could have put the id of their own bootstrap root there.
@@ -74,12 +76,15 @@ impl Communicator {
         };
         let builder = builder.timeout(seconds(timeout)?);
         let communicator = interpreter::wait(py, &[], || builder.connect(id, rank, size))??;
-        Ok(Self { leaver: Box::new(communicator.leaver()), open: Mutex::new(Some(Arc::new(communicator))) })
+        let leaver = Box::new(communicator.leaver());
+        let open = Mutex::new(Some(Arc::new(Tandem::new(communicator, cores))));
+        Ok(Self { open, leaver, is_on_host: cuda_device.is_none() })
     }
 
     /// Issues the calls as one group. On the CPU they have ended when this returns.
     fn issue(&self, py: Python<'_>, calls: Vec<Call>, stream: usize, timeout: Option<f64>) -> Outcome {
-        let (communicator, stream) = (self.get()?, Stream(stream as _));
+        let (tandem, stream) = (self.get()?, Stream(stream as _));
+        let communicator = tandem.communicator();
         // An infinite timeout is none at all.
         let timeout =
             timeout.map(|limit| limit.is_finite().then(|| seconds(limit)).transpose()).transpose()?;
@@ -89,32 +94,33 @@ impl Communicator {
             Ok::<_, Error>(timeout.into_iter().fold(operation, weftline::Operation::timeout))
         };
         // SAFETY: the stream is PyTorch's current one on the communicator's device, and the buffers are as above.
-        Ok(interpreter::wait(py, &[&communicator], || unsafe {
+        Ok(interpreter::wait(py, &[communicator], || unsafe {
             if let [call] = &calls[..] {
-                return communicator.enqueue(operation(call)?, stream);
+                let operation = operation(call)?;
+                return if self.is_on_host {
+                    tandem.run(operation)
+                } else {
+                    communicator.enqueue(operation, stream)
+                };
             }
             let mut group = Group::new();
             for call in &calls {
-                group.add_on(&communicator, operation(call)?, stream);
+                group.add_on(communicator, operation(call)?, stream);
             }
             group.enqueue()
         })??)
     }
 
-    fn network(&self) -> Outcome<Option<String>> {
-        Ok(self.get()?.network().map(str::to_owned))
-    }
-
     fn work_status(&self) -> Outcome {
-        Ok(self.get()?.work_status()?)
+        Ok(self.get()?.communicator().work_status()?)
     }
 
     fn status(&self) -> Outcome {
-        Ok(self.get()?.status()?)
+        Ok(self.get()?.communicator().status()?)
     }
 
     fn peer_status(&self, peer: u32) -> Outcome {
-        Ok(self.get()?.peer_status(peer)?)
+        Ok(self.get()?.communicator().peer_status(peer)?)
     }
 
     fn leave(&self, py: Python<'_>) {
@@ -125,6 +131,8 @@ impl Communicator {
     /// communicator instead.
     fn close(&self, py: Python<'_>) -> Outcome {
         let open = lock(&self.open).take();
-        Ok(py.detach(|| open.and_then(Arc::into_inner).map_or(Ok(()), weftline::Communicator::close))?)
+        Ok(py.detach(|| {
+            open.and_then(Arc::into_inner).map_or(Ok(()), |tandem| tandem.into_communicator().close())
+        })?)
     }
 }

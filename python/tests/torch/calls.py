@@ -65,7 +65,7 @@ def reductions(rank, size):
     same(tensor, total(size) * 2)
     dist.reduce_scatter(part := empty(rank), [data(rank, count) for count in range(size)])
     same(part, total(size, rank))
-    for shape in ((), (0,), (1 << 18,), (1000003,)):
+    for shape in ((), (0,), (1 << 19,), (1000003,)):
         dist.all_reduce(tensor := data(rank, *shape))
         same(tensor, total(size, *shape))
     dist.all_reduce(tensor := (data(rank, 6, 2) * rank).to_sparse(1))
@@ -136,12 +136,12 @@ def movement(rank, size):
 
 
 def asynchronous(rank, size):
-    tensors = [data(rank, count) for count in (1 << 18, 3, 100)]
+    tensors = [data(rank, count) for count in (1 << 19, 3, 100)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
     doubled = works[0].get_future().then(lambda future: future.value()[0] * 2)
     dist.all_reduce(last := data(rank, 9))
     same(last, total(size, 9))
-    same(doubled.wait(), total(size, 1 << 18) * 2)
+    same(doubled.wait(), total(size, 1 << 19) * 2)
     for work, tensor in zip(works, tensors):
         assert work.wait(timedelta(seconds=60)) and work.is_completed() and work.result()[0] is tensor
         same(tensor, total(size, len(tensor)))

@@ -83,8 +83,8 @@ def late_and_disagreeing_ranks(rank, size):
 
 
 def long_calls_that_disagree(rank, size):
-    """Over TCP, these are divided into parts, of which one matches the other rank's call."""
-    for counts in ((1 << 18, (1 << 18) + 1), (1 << 18, 1 << 19), (1 << 17, 1 << 18)):
+    """Over TCP, these are divided into halves, of which one matches the other rank's call."""
+    for counts in ((1 << 19, (1 << 19) + 1), (1 << 18, 1 << 19)):
         group = dist.new_group()
         for count in (counts[rank], 1):
             with raises(MismatchError):

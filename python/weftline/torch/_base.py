@@ -23,7 +23,6 @@ from weftline.torch._eager import never_compiled
 from weftline.torch._mailbox import Mailbox
 from weftline.torch._plans import Plan
 from weftline.torch._rendezvous import Rendezvous
-from weftline.torch._stripes import Stripes
 from weftline.torch._work import Done, Lane, Pending, Queued, seconds
 
 CPU = torch.device("cpu")
@@ -104,7 +103,7 @@ class GroupBase(dist.ProcessGroup):
         self._rendezvous = Rendezvous(store, rank, ranks, timeout.total_seconds())
         # The timeout of calls, if it is no longer the one with which the communicators were made.
         self._timeout: float | None = None
-        self._cpu, self._lane = Stripes(self._rendezvous), Lane("weftline-work")
+        self._cpu, self._lane = self._rendezvous.cpu, Lane("weftline-work")
         self._mailbox, self._cuda = Mailbox(self._rendezvous), Cuda(self._rendezvous)
         self._local = _Local()
         self._splits: dict[tuple[int, ...], int] = {}
@@ -190,7 +189,7 @@ class GroupBase(dist.ProcessGroup):
         try:
             self._cuda.close()
         finally:
-            self._cpu.close()
+            self._cpu.discard()
         atexit.unregister(self._at_exit)
 
     def abort(self) -> None:
@@ -198,7 +197,7 @@ class GroupBase(dist.ProcessGroup):
         if self._rendezvous.is_inherited():
             return
         self._rendezvous.is_closed = True
-        self._cpu.leave()
+        self._cpu.native.leave()
         self._cuda.leave()
         self.shutdown()
 

@@ -5,23 +5,18 @@ piece of code serves blocking, asynchronous and coalesced calls, on any device. 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from weftline.torch._link import Call, Side
+from weftline.torch._link import Call, Link, Side
 
 Plan = Iterator[list[Call]]
 
 NOTHING: Side = (0, 0)
 
 
-class Issuer(Protocol):
-    def issue(self, calls: Sequence[Call], stream: int, timeout: float | None) -> None: ...
-
-
-def run(plan: Plan, link: Issuer, stream: int, timeout: float | None) -> None:
+def run(plan: Plan, link: Link, stream: int, timeout: float | None) -> None:
     # Only this mode lets any thread write both parameters and tensors that were made for inference.
     with torch.inference_mode():
         for calls in plan:

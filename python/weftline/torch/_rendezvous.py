@@ -32,6 +32,12 @@ def poll(is_ready: Callable[[], bool], timeout: float = math.inf, shortest_pause
     return True
 
 
+def _cores() -> int:
+    """This rank's share of the cores on which it may run."""
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return len(os.sched_getaffinity(0)) // (max(int(neighbours), 1) if neighbours.isdecimal() else 1)
+
+
 class Rendezvous:
     """Connects the CPU communicator of a group at once, and others on demand. Members are ranks within the group."""
 
@@ -142,7 +148,7 @@ class Rendezvous:
         else:
             id = bytes.fromhex(posted.decode())
         rank, ranks = members.index(self.rank), [self.ranks[member] for member in members]
-        return Link(ranks, lambda: Communicator(id, rank, len(ranks), cuda_device, self.timeout))
+        return Link(ranks, lambda: Communicator(id, rank, len(ranks), cuda_device, self.timeout, _cores()))
 
     def _overdue(self, late: Sequence[int], timeout: float) -> TimedOutError:
         me, names = self.ranks[self.rank], ", ".join(f"rank {self.ranks[member]}" for member in late)
