@@ -81,7 +81,7 @@ pub fn descend(
     config: &Config,
     make: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
 ) -> Result<Code> {
-    let Some(out) = out else { return parent.start(|task| make(&*task.communicator()?).map(drop)) };
+    let Some(out) = out else { return parent.attempt(|task| make(&*task.communicator()?).map(drop)) };
     let child = Comm::new(
         parent.device,
         config.is_blocking.unwrap_or(parent.is_blocking),

@@ -372,32 +372,24 @@ impl Bootstrap {
     /// Gives every rank every rank's value. All must name the same `stage`. Once a gather has failed, all later
     /// ones do. Neither the bootstrap thread nor two threads at once may call this.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, stage: &str, value: T) -> Result<Vec<T>> {
-        self.gather(stage, value, None)
+        self.all_gather_probing(stage, value, false, &mut || Ok(()))
     }
 
-    /// Like [`Self::all_gather`], with no deadline. It calls `probe` a few times a second, and gives up at its
-    /// first error, which must be a failure of the communicator.
-    pub fn all_gather_patiently<T: Serialize + DeserializeOwned>(
+    /// Like [`Self::all_gather`], with no deadline if it `is_patient`. It calls `probe` a few times a second, and gives
+    /// up at its first error, which must be a failure of the communicator.
+    pub fn all_gather_probing<T: Serialize + DeserializeOwned>(
         &self,
         stage: &str,
         value: T,
+        is_patient: bool,
         probe: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<T>> {
-        self.gather(stage, value, Some(probe))
-    }
-
-    fn gather<T: Serialize + DeserializeOwned>(
-        &self,
-        stage: &str,
-        value: T,
-        mut probe: Option<&mut dyn FnMut() -> Result<()>>,
     ) -> Result<Vec<T>> {
         self.check_caller()?;
         let bytes = postcard::to_stdvec(&value)
             .map_err(|cause| Error::invalid(format!("encoding the value for {stage:?}: {cause}")))?;
         check_size("a gathered value", bytes.len() + stage.len())?;
         let (reply, answer) = mpsc::channel();
-        let deadline = probe.is_none().then(|| Moment::after(self.timeout));
+        let deadline = (!is_patient).then(|| Moment::after(self.timeout));
         self.submit(Command::Gather(Contribution { stage: stage.into(), bytes }, deadline, reply));
         // This loop needs no deadline: the bootstrap thread keeps one, and drops the sender if it ends.
         let values = loop {
@@ -405,7 +397,7 @@ impl Bootstrap {
                 Ok(values) => break values?,
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     interrupt::check().inspect_err(|error| self.fail(error.clone()))?;
-                    probe.iter_mut().try_for_each(|probe| probe())?
+                    probe()?
                 }
                 Err(_) => return Err(Error::new(ErrorKind::Aborted, "the bootstrap thread has ended")),
             }

@@ -1,5 +1,7 @@
 //! An all-reduce as two that can run side by side.
 
+use std::num::NonZeroUsize;
+
 use weftline_hal_core::{Bytes, Collective, Count};
 
 use super::buffers::Side;
@@ -25,7 +27,7 @@ impl Operation<'_> {
         is_divisible.then(|| {
             [0..middle, middle..input.count.0].map(|elements| {
                 let (offset, count) = (Count(elements.start).bytes(data_type), Count(elements.len()));
-                let mut half = self.again();
+                let mut half = self.as_one_part();
                 half.buffers.input = Side { address: input.address + offset, count };
                 half.buffers.output = Side { address: output.address + offset, count };
                 half
@@ -33,13 +35,11 @@ impl Operation<'_> {
         })
     }
 
-    /// A barrier that waits for as long as this operation would.
-    pub(crate) fn barrier_before(&self) -> Self {
-        Self { deadline: self.deadline, ..Self::barrier() }
-    }
-
-    /// The number of elements in the input.
-    pub(crate) fn input_count(&self) -> usize {
-        self.buffers.input.count.0
+    /// The same operation, which matches only those that are a part of one with the same count. So a half never matches
+    /// another rank's shorter call, and errors give the count that the program knows.
+    pub(crate) fn as_one_part(&self) -> Self {
+        let mut part = self.again();
+        part.steering.whole = NonZeroUsize::new(self.buffers.input.count.0);
+        part
     }
 }

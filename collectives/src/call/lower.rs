@@ -317,6 +317,10 @@ impl LaunchBuilder {
         (work.call.input, work.call.output) = (sides.input.address, sides.output.address);
         (work.call.scalar, work.call.result) = (scalar, sides.result(shape.collective));
         deadline.apply(&mut work.call);
+        if let Some(whole) = steering.whole {
+            let signature = &mut work.call.signature;
+            (signature.count, signature.digest) = (Count(whole.get()), digest([signature.digest]));
+        }
 
         let local_ranks = || caller.topology.domain_of(caller.rank).ranks();
         if matches!(division, Division::Pairs { .. }) {

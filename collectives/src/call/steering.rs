@@ -1,5 +1,7 @@
 //! What one collective asks of the planner: which algorithms it may use, and how many workers.
 
+use std::num::NonZeroUsize;
+
 use weftline_hal_core::{Algorithm, Error, Result};
 
 use super::Operation;
@@ -12,6 +14,8 @@ pub(super) struct Steering {
     /// Whether the call is refused if none of those can serve it.
     is_required: bool,
     max_workers: Option<u16>,
+    /// The count of the all-reduce of which the call is [one part](Operation::as_one_part).
+    pub whole: Option<NonZeroUsize>,
 }
 
 impl Steering {

@@ -16,8 +16,10 @@ impl Operation<'_> {
 
     /// The operation in a few words, for the flight recorder.
     pub(crate) fn summary(&self) -> Summary {
-        let Operation { kind, buffers, .. } = self;
-        let data = Some((buffers.input.count.max(buffers.output.count), buffers.data_type));
+        let Operation { kind, buffers, steering, .. } = self;
+        let count =
+            steering.whole.map_or(buffers.input.count.max(buffers.output.count), |whole| Count(whole.get()));
+        let data = Some((count, buffers.data_type));
         let with = |name, data, part, peer| Summary { name, data, operator: None, other: Some((part, peer)) };
         let of = |selection| match selection {
             Selection::From(_) => data,

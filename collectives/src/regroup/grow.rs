@@ -57,10 +57,11 @@ impl Communicator {
             Ok(None)
         };
         let abandon = |error: &Error| own.iter().flatten().for_each(|(id, _)| id.abandon(error.clone()));
-        let shared = self.health.bootstrap.all_gather_patiently(
+        let shared = self.health.bootstrap.all_gather_probing(
             "naming the newcomers",
             own.clone(),
-            &mut probe(&self.health, "growing"),
+            true,
+            &mut probe(&self.health, "growing", true),
         );
         let Some((id, newcomers)) = shared.inspect_err(abandon)?.swap_remove(0)? else { return Ok(None) };
         drop(turn);

@@ -83,10 +83,8 @@ impl Communicator {
         value: T,
     ) -> Result<Vec<T>> {
         let (health, bootstrap) = (&self.health, &self.health.bootstrap);
-        match health.call_timeout > bootstrap.timeout() {
-            true => bootstrap.all_gather_patiently(stage, value, &mut probe(health, stage)),
-            false => bootstrap.all_gather(stage, value),
-        }
+        let is_patient = health.call_timeout > bootstrap.timeout();
+        bootstrap.all_gather_probing(stage, value, is_patient, &mut probe(health, stage, is_patient))
     }
 
     /// Makes a communicator of the ranks that are left, in their order here. It works after any failure, whichever
@@ -126,9 +124,9 @@ impl Communicator {
     }
 }
 
-/// Says whether a gather with no deadline is still worth waiting for. Each time that the timeout has passed, rank 0
-/// asks all others whether they live, and they ask rank 0.
-fn probe(health: &Health, stage: &'static str) -> impl FnMut() -> Result<()> {
+/// Says whether a gather is still worth waiting for. In one that `is_patient`, each time that the timeout has passed,
+/// rank 0 asks all others whether they live, and they ask rank 0.
+fn probe(health: &Health, stage: &'static str, is_patient: bool) -> impl FnMut() -> Result<()> {
     let bootstrap = &health.bootstrap;
     let (directory, size, mut asked) = (bootstrap.directory(), bootstrap.peers().len() as u32, Moment::now());
     move || {
@@ -143,7 +141,7 @@ fn probe(health: &Health, stage: &'static str) -> impl FnMut() -> Result<()> {
         {
             return fail(ErrorKind::PeerLost, rank, "has left");
         }
-        if asked.elapsed() < bootstrap.timeout() {
+        if !is_patient || asked.elapsed() < bootstrap.timeout() {
             return Ok(());
         }
         asked = Moment::now();

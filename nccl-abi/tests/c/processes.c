@@ -26,6 +26,12 @@ static void rank_main(ncclUniqueId* ids, int me) {
     OK(ncclMemFree(in));
     REFUSED(ncclMemFree(in), ncclInvalidArgument, "was freed");
 
+    /* One rank's bad variable fails the split on all, and harms the parent on none, with or without a colour. */
+    if (me == 2) setenv("NCCL_ALGO", "Rnig", 1);
+    REFUSED(ncclCommSplit(comm, me == 1 ? NCCL_SPLIT_NOCOLOR : 7, 0, &child, NULL), ncclInvalidUsage, "NCCL_ALGO");
+    if (me == 2) unsetenv("NCCL_ALGO");
+    check_place(comm, me, RANKS);
+
     OK(ncclCommSplit(comm, me == 1 ? NCCL_SPLIT_NOCOLOR : 7, -me, &child, NULL));
     CHECK((child == NULL) == (me == 1));
     if (child) check_place(child, me == 0, 2), OK(ncclCommAbort(child));

@@ -5,6 +5,9 @@
 //!
 //! The second communicator follows the first, which alone the program sees. A failure of either is one of both.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::OnceLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -14,7 +17,7 @@ use weftline_hal_core::{Bytes, Error, Result, interrupt};
 use crate::call::Operation;
 use crate::communicator::Communicator;
 
-/// The shortest all-reduce that repays a barrier and the start of a thread.
+/// The shortest all-reduce that repays the start of a thread.
 const LONG: Bytes = Bytes::mib(2);
 /// How often a thread that waits for the other's half looks whether it has been interrupted.
 const GLANCE: Duration = Duration::from_millis(10);
@@ -22,8 +25,8 @@ const GLANCE: Duration = Duration::from_millis(10);
 /// A communicator that shares each all-reduce of 2 MiB or more between two threads, if its ranks are CPUs that talk
 /// over TCP and all have a second core. Other operations, and other communicators, run as they always do.
 ///
-/// All ranks must give a long all-reduce to [`Self::run`], or none. The first one makes a second communicator, with
-/// scratch memory and connections of its own.
+/// All ranks must give a long all-reduce to [`Self::run`], or none. The first one runs undivided, and then makes a
+/// second communicator within this one's timeout. That has scratch memory and connections of its own.
 #[derive(Debug)]
 pub struct Tandem {
     first: Communicator,
@@ -50,48 +53,51 @@ impl Tandem {
 
     /// Like [`Communicator::run`].
     pub fn run(&self, operation: Operation<'_>) -> Result<()> {
-        let may_divide = || self.first.network() == Some("tcp") && !matches!(self.second.get(), Some(None));
-        let Some(halves) = operation.halves(LONG).filter(|_| may_divide()) else {
+        let Some([front, back]) = operation.halves(LONG).filter(|_| self.first.network() == Some("tcp"))
+        else {
             return self.first.run(operation);
         };
-        // Without the barrier, another rank's shorter call could match the first half and return a wrong result.
-        let outcome = match self.first.run(operation.barrier_before()).and_then(|()| self.second()) {
-            Ok(None) => return self.first.run(operation),
-            Ok(Some(second)) => self.side_by_side(second, halves),
-            Err(error) => Err(error),
+        let outcome = match self.second.get() {
+            // Once this call has matched, all ranks are known to be here.
+            None => self.first.run(operation.as_one_part()).and_then(|()| self.make_second()),
+            Some(None) => return self.first.run(operation),
+            Some(Some(second)) => self.side_by_side(|| self.first.run(front), || self.follow(second, back)),
         };
-        outcome.map_err(|error| {
-            let count = operation.input_count();
-            if self.first.work_status().is_err() {
-                // One half may have succeeded. On a failed communicator, this sets all bits of the whole output.
-                let _ = self.first.run(operation);
-            }
-            error.during(format_args!("an all-reduce of {count} elements, as a barrier and two halves"))
-        })
-    }
-
-    /// The second communicator. All ranks make it together, in their first long all-reduce.
-    fn second(&self) -> Result<Option<&Communicator>> {
-        if let Some(second) = self.second.get() {
-            return Ok(second.as_ref());
+        if outcome.is_err() && self.first.work_status().is_err() {
+            // One half may have succeeded. On a failed communicator, this sets all bits of the whole output.
+            let _ = self.first.run(operation);
         }
-        let second = self
-            .first
-            .exchange(self.first.is_blocking && self.cores >= 2)
-            .and_then(|able| if able.contains(&false) { Ok(None) } else { self.first.split(Some(0), 0) })
-            .map_err(|error| self.first.health.fail(error))?;
-        Ok(self.second.get_or_init(|| second).as_ref())
+        outcome
     }
 
-    fn side_by_side(&self, second: &Communicator, [front, back]: [Operation<'_>; 2]) -> Result<()> {
+    /// Has the ranks compare their cores, and make the second communicator if all have two.
+    fn make_second(&self) -> Result<()> {
         let first = &self.first;
+        let make = || {
+            let able = first.exchange(first.is_blocking && self.cores >= 2)?;
+            let second = if able.contains(&false) { None } else { first.split(Some(0), 0)? };
+            // A rank whose last call this is must not exit while others are still connecting.
+            second.iter().try_for_each(|second| self.follow(second, Operation::barrier()))?;
+            self.second.get_or_init(|| second);
+            Ok(())
+        };
+        // A thread has one watch, and that of the caller's thread is the program's.
+        self.side_by_side(|| Ok(()), || interrupt::watching(&|| first.health.check(), make))
+    }
+
+    /// Runs `ours` on this thread and `theirs` on a new one, which must end once the first communicator has failed.
+    fn side_by_side(
+        &self,
+        ours: impl FnOnce() -> Result<()>,
+        theirs: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
         let (sender, receiver) = channel();
         let outcomes = std::thread::scope(|scope| {
             std::thread::Builder::new()
                 .name("weftline-tandem".into())
-                .spawn_scoped(scope, move || sender.send(self.follow(second, back)))
+                .spawn_scoped(scope, move || sender.send(theirs()))
                 .map_err(|cause| Error::system("starting a thread", cause))?;
-            let ours = first.run(front);
+            let ours = ours();
             loop {
                 match receiver.recv_timeout(GLANCE) {
                     // An interruption aborts the first communicator, and the other thread follows.
@@ -105,14 +111,14 @@ impl Tandem {
         });
         match outcomes {
             Ok((Ok(()), Ok(()))) => Ok(()),
-            // Both halves were refused for their arguments, so nothing has been written.
-            Ok((Err(error), Err(_))) if first.work_status().is_ok() => Err(error),
-            Ok((Err(error), _) | (_, Err(error))) | Err(error) => Err(first.health.fail(error)),
+            // Both halves were refused for their arguments, so nothing has been sent or written.
+            Ok((Err(error), Err(_))) if self.first.work_status().is_ok() => Err(error),
+            Ok((Err(error), _) | (_, Err(error))) | Err(error) => Err(self.first.health.fail(error)),
         }
     }
 
-    /// Runs a half on the second communicator, and passes a failure of either on to the other.
-    fn follow(&self, second: &Communicator, half: Operation<'_>) -> Result<()> {
+    /// Runs an operation on the second communicator, and passes a failure of either on to the other.
+    fn follow(&self, second: &Communicator, operation: Operation<'_>) -> Result<()> {
         let first = &self.first.health;
         let watch = || {
             first.check().inspect_err(|error| match first.has_left() {
@@ -120,7 +126,7 @@ impl Tandem {
                 false => _ = second.health.fail(error.clone()),
             })
         };
-        interrupt::watching(&watch, || second.run(half))
+        interrupt::watching(&watch, || second.run(operation))
             .inspect_err(|_| _ = second.work_status().map_err(|failure| first.fail(failure)))
     }
 }
