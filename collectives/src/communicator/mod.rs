@@ -384,7 +384,7 @@ impl Communicator {
 
     /// [`Self::take_turn`] for a launch, which a suspended communicator refuses.
     #[inline]
-    fn take_turn_to_launch(&self) -> Result<MutexGuard<'_, LaunchBuilder>> {
+    pub(crate) fn take_turn_to_launch(&self) -> Result<MutexGuard<'_, LaunchBuilder>> {
         let turn = self.take_turn()?;
         if self.health.is_suspended() { Err(self.refusal(diagnosis::suspended())) } else { Ok(turn) }
     }

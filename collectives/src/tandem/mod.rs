@@ -61,7 +61,11 @@ impl Tandem {
             // Once this call has matched, all ranks are known to be here.
             None => self.first.run(operation.as_one_part()).and_then(|()| self.make_second()),
             Some(None) => return self.first.run(operation),
-            Some(Some(second)) => self.side_by_side(|| self.first.run(front), || self.follow(second, back)),
+            Some(Some(second)) => {
+                // A communicator that is suspended or busy refuses the call, so the second half must not start.
+                drop(self.first.take_turn_to_launch()?);
+                self.side_by_side(|| self.first.run(front), || self.follow(second, back))
+            }
         };
         if outcome.is_err() && self.first.work_status().is_err() {
             // One half may have succeeded. On a failed communicator, this sets all bits of the whole output.

@@ -131,6 +131,20 @@ fn bad_arguments_on_one_rank_are_refused_and_harm_nothing() {
     each_of_a_pair(work);
 }
 
+#[test]
+fn a_suspended_communicator_refuses_both_halves() {
+    each_of_a_pair(|rank, tandem| {
+        let mut data = vec![1; LEAST];
+        tandem.first.suspend().unwrap();
+        if rank == 0 {
+            assert!(tandem.run(sum(&mut data)).unwrap_err().to_string().contains("suspended"));
+        }
+        tandem.first.resume().unwrap();
+        tandem.run(sum(&mut data)).unwrap();
+        assert!(data.iter().all(|&element| element == 2));
+    });
+}
+
 /// What ends rank 0's long sum, in which rank 1 stalls once it has done its part on the first communicator.
 #[derive(Clone, Copy)]
 enum Ending {
