@@ -9,15 +9,17 @@
 mod tests;
 
 use std::sync::OnceLock;
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
 use weftline_hal_core::{Bytes, Error, Result, interrupt};
 
+use crate::bootstrap::FOR_EVER;
 use crate::call::Operation;
 use crate::communicator::Communicator;
+use crate::task_thread::TaskThread;
 
-/// The shortest all-reduce that repays the start of a thread.
+/// The shortest all-reduce that repays waking a thread.
 const LONG: Bytes = Bytes::mib(2);
 /// How often a thread that waits for the other's half looks whether it has been interrupted.
 const GLANCE: Duration = Duration::from_millis(10);
@@ -27,18 +29,24 @@ const GLANCE: Duration = Duration::from_millis(10);
 ///
 /// All ranks must give a long all-reduce to [`Self::run`], or none. The first one runs undivided, and then makes a
 /// second communicator within this one's timeout. That has scratch memory and connections of its own.
-#[derive(Debug)]
 pub struct Tandem {
     first: Communicator,
     cores: usize,
     /// Unset until the ranks have compared their cores, and `None` if one has too few.
     second: OnceLock<Option<Communicator>>,
+    /// Kept between calls, since a new thread for each made them about a sixth slower.
+    helper: TaskThread,
 }
 
 impl Tandem {
     /// `cores` is how many this rank can keep busy without taking them from other ranks of its host.
     pub fn new(communicator: Communicator, cores: usize) -> Self {
-        Self { first: communicator, cores, second: OnceLock::new() }
+        Self {
+            first: communicator,
+            cores,
+            second: OnceLock::new(),
+            helper: TaskThread::new("weftline-tandem", FOR_EVER),
+        }
     }
 
     /// The communicator, for all else. Its status covers both threads, and aborting it ends both.
@@ -89,21 +97,25 @@ impl Tandem {
         self.side_by_side(|| Ok(()), || interrupt::watching(&|| first.health.check(), make))
     }
 
-    /// Runs `ours` on this thread and `theirs` on a new one, which must end once the first communicator has failed.
+    /// Runs `ours` on this thread and `theirs` on the helper, where it must end once the first communicator has failed.
     fn side_by_side(
         &self,
         ours: impl FnOnce() -> Result<()>,
         theirs: impl FnOnce() -> Result<()> + Send,
     ) -> Result<()> {
+        // A forked child has no such thread.
+        self.first.health.bootstrap.check_caller()?;
         let (sender, receiver) = channel();
-        let outcomes = std::thread::scope(|scope| {
-            std::thread::Builder::new()
-                .name("weftline-tandem".into())
-                .spawn_scoped(scope, move || sender.send(theirs()))
-                .map_err(|cause| Error::system("starting a thread", cause))?;
+        let answer = Outlasting(receiver);
+        let task: Box<dyn FnOnce() + Send + '_> = Box::new(move || _ = sender.send(theirs()));
+        // SAFETY: only the lifetime changes. `answer` keeps this function from returning or unwinding until the task has
+        // dropped its sender, by when it has used or dropped all that it borrows.
+        let task =
+            unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Box<dyn FnOnce() + Send>>(task) };
+        let outcomes = self.helper.push(task).and_then(|()| {
             let ours = ours();
             loop {
-                match receiver.recv_timeout(GLANCE) {
+                match answer.0.recv_timeout(GLANCE) {
                     // An interruption aborts the first communicator, and the other thread follows.
                     Err(RecvTimeoutError::Timeout) => _ = interrupt::check(),
                     Err(RecvTimeoutError::Disconnected) => {
@@ -132,5 +144,20 @@ impl Tandem {
         };
         interrupt::watching(&watch, || second.run(operation))
             .inspect_err(|_| _ = second.work_status().map_err(|failure| first.fail(failure)))
+    }
+}
+
+impl std::fmt::Debug for Tandem {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Tandem").field(&self.first).finish_non_exhaustive()
+    }
+}
+
+/// Waits on drop until the sender is gone.
+struct Outlasting(Receiver<Result<()>>);
+
+impl Drop for Outlasting {
+    fn drop(&mut self) {
+        self.0.iter().for_each(drop);
     }
 }
