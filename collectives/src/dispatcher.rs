@@ -81,7 +81,6 @@ impl Handler for Dispatcher {
                     self.health.fail(self.health.mismatch(from, ours.signature, theirs.signature));
                 }
             }
-            Ok(Notice::Left(fate)) => self.gone(from, fate),
             Ok(Notice::OpenLobby) => self.lobby.upgrade().into_iter().for_each(|lobby| lobby.open()),
             Ok(Notice::Suspending(meeting)) => self.health.suspenders.hear(from, meeting),
             Ok(Notice::Release(_)) | Err(_) => {}

@@ -254,12 +254,11 @@ impl Health {
 
     /// Stops the communicator on this rank. Other ranks fail only in calls that need this rank.
     pub fn leave(&self) {
-        if self.check().is_ok() {
-            self.stop(diagnosis::aborted(), false);
-        }
+        // A thread that finds the communicator stopped by this must also find that it has left.
         self.has_left.store(true, Ordering::Relaxed);
+        let failure = self.check().err().unwrap_or_else(|| self.stop(diagnosis::aborted(), false));
         // Even after a failure, peers may be waiting for this rank's device to let go of their buffers.
-        Notice::Left(self.bootstrap.fate()).announce(&self.bootstrap);
+        self.bootstrap.resign(failure);
     }
 
     pub fn has_left(&self) -> bool {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weftline_hal_core::exec::queue::Stamp;
 use weftline_hal_core::{Bytes, Error, Rank, Result};
 
-use crate::bootstrap::{Bootstrap, Directory, Fate, UniqueId};
+use crate::bootstrap::{Bootstrap, Directory, UniqueId};
 
 /// What a rank tells all others, without waiting.
 #[derive(Serialize, Deserialize)]
@@ -17,8 +17,6 @@ pub(crate) enum Notice {
     Release(u64),
     /// The sender has long been waiting on the network, on this channel and in the call with this stamp.
     Stalled(u32, Stamp),
-    /// The sender will take part in nothing more, although a graph may keep it in the job.
-    Left(Fate),
     /// The job is to attend its root address from now on.
     OpenLobby,
     /// The sender's work has ended, and it waits for the others to suspend, in the meeting with this number.

@@ -16,7 +16,7 @@ use sha2::Sha256;
 use weftline_hal_core::{Error, Result};
 
 /// The version of the wire protocol, which changes with the form of anything that ranks send each other.
-pub const WIRE_VERSION: u16 = 3;
+pub const WIRE_VERSION: u16 = 4;
 
 const MAGIC: &[u8; 8] = b"WEFTLINE";
 const VERSION_AT: usize = MAGIC.len();

@@ -115,6 +115,8 @@ pub(super) struct Contribution {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Event {
     Gone { rank: Rank, fate: Fate },
+    /// The rank takes part in nothing more, but keeps its place in the tree until it is gone.
+    Resigned { rank: Rank, fate: Fate },
     Failed { from: Rank, error: Error },
     GatherFailed(Error),
     Notice { from: Rank, number: u64, body: Vec<u8> },

@@ -128,7 +128,8 @@ pub(crate) trait Handler: Send + Sync {
     fn failed(&self, error: Error);
 
     /// A rank has dropped its [`Bootstrap`], died or been cut off. This is called once for each rank, after whatever that
-    /// rank flooded before a clean exit. A departure is not itself a failure.
+    /// rank flooded before a clean exit, and once more before that if it [resigns](Bootstrap::resign). A departure is
+    /// not itself a failure.
     fn gone(&self, rank: Rank, fate: Fate);
 
     /// Called about every 50 ms.
@@ -424,6 +425,12 @@ impl Bootstrap {
     /// counts.
     pub fn fail(&self, error: Error) {
         self.submit(Command::Fail(error));
+    }
+
+    /// Tells every other rank, without waiting, that this one takes part in nothing more. Their gathers fail if they
+    /// lack its value, and its own fail with `error`. It still passes messages on and answers requests.
+    pub fn resign(&self, error: Error) {
+        self.submit(Command::Resign(self.fate(), error));
     }
 
     fn submit(&self, command: Command) {

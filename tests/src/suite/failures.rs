@@ -18,7 +18,7 @@ tests! {
         a_rank_that_drops_its_communicator_is_named,
         a_rank_may_leave_as_soon_as_its_last_call_has_ended,
         an_abort_from_another_thread_ends_every_rank,
-        a_split_ends_when_either_rank_leaves,
+        a_meeting_of_all_ranks_ends_when_either_rank_leaves,
         a_failure_in_any_step_of_set_up_is_an_error_on_every_rank,
         communicators_and_their_memory_drop_in_any_order,
     ],
@@ -102,15 +102,19 @@ fn patient_calls_wait_for_a_rank_that_lives(suite: &Suite) -> Outcome {
     Ok(())
 }
 
-fn a_split_ends_when_either_rank_leaves(suite: &Suite) -> Outcome {
-    for (leaver, kind) in [(0, ErrorKind::Aborted), (1, ErrorKind::PeerLost)] {
-        let ranks = endless(suite.setup(2)).builder().connect_all(2).unwrap();
-        std::thread::scope(|scope| {
-            let splitting = scope.spawn(|| ranks[0].split(Some(0), 0));
-            std::thread::sleep(Duration::from_millis(100));
-            ranks[leaver].leave();
-            assert_error(splitting.join().unwrap(), kind, &[]);
-        });
+fn a_meeting_of_all_ranks_ends_when_either_rank_leaves(suite: &Suite) -> Outcome {
+    let meetings: [fn(&Communicator) -> Result<()>; 2] =
+        [|rank| rank.split(Some(0), 0).map(drop), |rank| rank.window::<u32>(1).map(drop)];
+    for meeting in meetings {
+        for (leaver, kind, words) in [(0, ErrorKind::Aborted, "aborted"), (1, ErrorKind::PeerLost, "rank 1")] {
+            let ranks = endless(suite.setup(2)).builder().connect_all(2).unwrap();
+            std::thread::scope(|scope| {
+                let waiting = scope.spawn(|| meeting(&ranks[0]));
+                std::thread::sleep(Duration::from_millis(100));
+                ranks[leaver].leave();
+                assert_error(waiting.join().unwrap(), kind, &[words]);
+            });
+        }
     }
     Ok(())
 }

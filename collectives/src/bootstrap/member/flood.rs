@@ -75,6 +75,7 @@ impl Member {
         let is_news = match &event {
             // This rank keeps its place in its own tree until it has gone.
             Event::Gone { rank, fate } => *rank == self.rank || self.remove(*rank, *fate),
+            Event::Resigned { rank, fate } => self.gather.note_gone(*rank, *fate),
             Event::Failed { error, .. } => {
                 self.gather.fail(error);
                 self.directory.shared.failure.set(error.clone()).is_ok()
@@ -107,7 +108,9 @@ impl Member {
     fn deliver(&self, event: &Event) {
         let Some(handler) = self.handler() else { return };
         match event {
-            Event::Gone { rank, fate } if *rank != self.rank => handler.gone(*rank, *fate),
+            Event::Gone { rank, fate } | Event::Resigned { rank, fate } if *rank != self.rank => {
+                handler.gone(*rank, *fate)
+            }
             Event::Failed { from, error } if *from != self.rank => handler.failed(error.clone()),
             Event::Notice { from, body, .. } if *from != self.rank => handler.notice(*from, body),
             _ => {}

@@ -35,8 +35,10 @@ pub(super) struct Gather {
     verdict_due: Option<Moment>,
     /// When the root first had a value of this round, and whether it has warned of the missing ones.
     started: Option<(Moment, bool)>,
-    /// The ranks that are gone, and when that became known.
+    /// The ranks that are gone or have resigned, and when that became known.
     gone: Vec<(Rank, Fate, Moment)>,
+    /// What the local caller is told, once this rank has resigned.
+    refusal: Option<Error>,
     /// The local caller's result, until the caller is woken.
     outcome: Option<(Sender<Result<Values>>, Result<Values>)>,
     last_result: Option<Frame>,
@@ -63,8 +65,17 @@ impl Gather {
         self.last_result.clone()
     }
 
-    pub fn note_gone(&mut self, rank: Rank, fate: Fate) {
-        self.gone.push((rank, fate, Moment::now()));
+    /// Notes that `rank` gives no more values, and returns whether that is news.
+    pub fn note_gone(&mut self, rank: Rank, fate: Fate) -> bool {
+        let is_news = self.gone.iter().all(|&(known, ..)| known != rank);
+        self.gone.extend(is_news.then(|| (rank, fate, Moment::now())));
+        is_news
+    }
+
+    /// Ends the local caller's gather and all its later ones. Other ranks' values still pass through this rank.
+    pub fn refuse_caller(&mut self, error: Error) {
+        self.answer_caller(Err(error.clone()));
+        self.refusal = Some(error);
     }
 
     /// Notes that `rank` has gained or lost an edge, because what went into an earlier one may never have left.
@@ -84,6 +95,10 @@ impl Gather {
         self.values.clear();
         self.unsent.clear();
         (self.verdict_due, self.started) = (None, None);
+        self.answer_caller(outcome);
+    }
+
+    fn answer_caller(&mut self, outcome: Result<Values>) {
         if let Some((caller, _)) = self.waiting.take() {
             self.outcome = Some((caller, outcome));
         }
@@ -108,8 +123,8 @@ impl Member {
         caller: Sender<Result<Values>>,
     ) {
         let busy = || Error::new(ErrorKind::Busy, "two threads are gathering on one communicator");
-        if let Some(error) = self.gather.failure.clone().or_else(|| self.gather.waiting.is_some().then(busy))
-        {
+        let Gather { failure, refusal, waiting, .. } = &self.gather;
+        if let Some(error) = failure.clone().or(refusal.clone()).or_else(|| waiting.is_some().then(busy)) {
             let _ = caller.send(Err(error));
             return;
         }

@@ -34,6 +34,8 @@ pub(super) enum Command {
     Gather(Contribution, Option<Moment>, Sender<Result<Values>>),
     Announce(Vec<u8>),
     Fail(Error),
+    /// Takes this rank out of all gathers. Its own end with this error.
+    Resign(Fate, Error),
     /// Has this rank's host probed.
     Doubt(Rank),
     /// Says goodbye, and drops the sender once that is done.
@@ -123,6 +125,10 @@ impl Member {
             Command::Announce(body) => self.announce(body),
             Command::Fail(error) => {
                 self.publish(Event::Failed { from: self.rank, error: error.on_rank(self.rank) }, None);
+            }
+            Command::Resign(fate, error) => {
+                self.gather.refuse_caller(error);
+                self.publish(Event::Resigned { rank: self.rank, fate }, None);
             }
             Command::Doubt(rank) => self.doubted.push(rank),
             Command::Leave(fate, done) => {

@@ -45,6 +45,28 @@ fn a_rank_that_left_is_named() {
 }
 
 #[test]
+fn a_rank_that_has_resigned_is_named() {
+    for absent in [0, 1, 9] {
+        let bootstraps = world(11);
+        bootstraps[absent].resign(Error::new(ErrorKind::Aborted, "enough"));
+        each(&bootstraps, |bootstrap| match (bootstrap.all_gather("x", ()), bootstrap.rank().index()) {
+            (outcome, rank) if rank == absent => assert_fails(outcome, ErrorKind::Aborted, "enough"),
+            (outcome, _) => assert_fails(outcome, ErrorKind::PeerLost, &format!("rank {absent} (host")),
+        });
+    }
+}
+
+#[test]
+fn a_root_that_resigns_in_a_gather_still_ends_it_for_the_others() {
+    let bootstraps = world(11);
+    let resign = &mut || Ok(bootstraps[0].resign(Error::new(ErrorKind::Aborted, "enough")));
+    assert_fails(bootstraps[0].all_gather_probing("x", 0, false, resign), ErrorKind::Aborted, "enough");
+    each(&bootstraps[1..], |bootstrap| {
+        assert_eq!(bootstrap.all_gather("x", bootstrap.rank().0).unwrap(), Vec::from_iter(0..11));
+    });
+}
+
+#[test]
 fn a_late_rank_is_named_at_the_deadline() {
     let rendezvous = loopback();
     let timeout = Duration::from_secs(2);
