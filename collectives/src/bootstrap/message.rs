@@ -114,12 +114,25 @@ pub(super) struct Contribution {
 /// Something that every rank must hear of.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Event {
-    Gone { rank: Rank, fate: Fate },
+    Gone {
+        rank: Rank,
+        fate: Fate,
+    },
     /// The rank takes part in nothing more, but keeps its place in the tree until it is gone.
-    Resigned { rank: Rank, fate: Fate },
-    Failed { from: Rank, error: Error },
+    Resigned {
+        rank: Rank,
+        fate: Fate,
+    },
+    Failed {
+        from: Rank,
+        error: Error,
+    },
     GatherFailed(Error),
-    Notice { from: Rank, number: u64, body: Vec<u8> },
+    Notice {
+        from: Rank,
+        number: u64,
+        body: Vec<u8>,
+    },
 }
 
 /// An encoded message, which many connections can queue without copying.

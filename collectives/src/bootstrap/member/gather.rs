@@ -124,7 +124,7 @@ impl Member {
     ) {
         let busy = || Error::new(ErrorKind::Busy, "two threads are gathering on one communicator");
         let Gather { failure, refusal, waiting, .. } = &self.gather;
-        if let Some(error) = failure.clone().or(refusal.clone()).or_else(|| waiting.is_some().then(busy)) {
+        if let Some(error) = refusal.clone().or(failure.clone()).or_else(|| waiting.is_some().then(busy)) {
             let _ = caller.send(Err(error));
             return;
         }
