@@ -157,6 +157,11 @@ pub(crate) fn overdue(
     peer.into_iter().fold(error.with_hint(format!("if that is no fault, raise {setting}")), Error::with_peer)
 }
 
+pub(crate) fn busy() -> Error {
+    Error::new(ErrorKind::Busy, "another thread is in a call on this communicator")
+        .with_hint("issue calls that must overlap as a group")
+}
+
 pub(crate) fn aborted() -> Error {
     Error::new(ErrorKind::Aborted, "the communicator was aborted")
 }

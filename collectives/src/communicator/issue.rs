@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use weftline_hal_core::{Result, Stream};
 
 use super::{Communicator, group};
-use crate::call::Operation;
+use crate::call::{LaunchBuilder, Operation};
 
 impl Communicator {
     /// Runs an operation and waits for it to end.
@@ -65,7 +65,28 @@ impl Communicator {
             // SAFETY: the caller's promise.
             return unsafe { group::issue_alone(self, operation, stream) };
         }
-        let mut builder = self.take_turn_to_launch()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(&mut *self.take_turn_to_launch()?, operation, stream) }
+    }
+
+    /// [`Self::run`] for a collective on a blocking backend, by a thread that keeps its turn for longer than the call.
+    pub(crate) fn run_in_turn(&self, turn: &mut LaunchBuilder, operation: Operation<'_>) -> Result<()> {
+        assert!(self.is_blocking && !operation.is_routed());
+        // SAFETY: the stream is live, and on a blocking backend the work ends while the buffers are borrowed.
+        unsafe { self.launch(turn, &operation, self.own_stream()?) }.and(self.work_status())
+    }
+
+    /// [`Self::issue`] for an operation that is not routed, with the builder that the turn gives.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    #[inline]
+    unsafe fn launch(
+        &self,
+        builder: &mut LaunchBuilder,
+        operation: &Operation<'_>,
+        stream: Stream,
+    ) -> Result<()> {
         let executor = self.device().executor();
         // SAFETY: the caller vouches for the stream.
         let may_be_in_graph = |address| unsafe { executor.may_be_in_graph(stream, address) };

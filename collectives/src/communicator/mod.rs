@@ -16,8 +16,8 @@ use std::time::Duration;
 use weftline_hal_core::exec::{Batch, OwnedStream, Session, Work};
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{
-    Address, Algorithm, Capability, Collective, Count, DataType, Device, Error, ErrorKind, Operator, Rank,
-    Result, Stream,
+    Address, Algorithm, Capability, Collective, Count, DataType, Device, Error, Operator, Rank, Result,
+    Stream,
 };
 
 pub use self::group::Group;
@@ -372,10 +372,7 @@ impl Communicator {
     #[inline]
     pub(crate) fn take_turn(&self) -> Result<MutexGuard<'_, LaunchBuilder>> {
         match self.builder.try_lock() {
-            Err(TryLockError::WouldBlock) if self.is_blocking => {
-                let error = Error::new(ErrorKind::Busy, "another thread is in a call on this communicator");
-                Err(error.on_rank(self.rank()).with_hint("issue calls that must overlap as a group"))
-            }
+            Err(TryLockError::WouldBlock) if self.is_blocking => Err(diagnosis::busy().on_rank(self.rank())),
             Err(TryLockError::WouldBlock) => Ok(lock(&self.builder)),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
             Ok(turn) => Ok(turn),

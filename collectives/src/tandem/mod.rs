@@ -8,8 +8,8 @@
 #[cfg(test)]
 mod tests;
 
-use std::sync::OnceLock;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use weftline_hal_core::{Bytes, Error, Result, interrupt};
@@ -17,6 +17,7 @@ use weftline_hal_core::{Bytes, Error, Result, interrupt};
 use crate::bootstrap::FOR_EVER;
 use crate::call::Operation;
 use crate::communicator::Communicator;
+use crate::diagnosis;
 use crate::task_thread::TaskThread;
 
 /// The shortest all-reduce that repays waking a thread.
@@ -27,13 +28,15 @@ const GLANCE: Duration = Duration::from_millis(10);
 /// A communicator that shares each all-reduce of 2 MiB or more between two threads, if its ranks are CPUs that talk
 /// over TCP and all have a second core. Other operations, and other communicators, run as they always do.
 ///
-/// All ranks must give a long all-reduce to [`Self::run`], or none. The first one runs undivided, and then makes a
-/// second communicator within this one's timeout. That has scratch memory and connections of its own.
+/// All ranks must give a long all-reduce to [`Self::run`], or none. The first one makes a
+/// second communicator, within this one's timeout. That has scratch memory and connections of its own.
 pub struct Tandem {
     first: Communicator,
     cores: usize,
     /// Unset until the ranks have compared their cores, and `None` if one has too few.
     second: OnceLock<Option<Communicator>>,
+    /// Held by the thread that sets `second`.
+    settling: Mutex<()>,
     /// Kept between calls, since a new thread for each made them about a sixth slower.
     helper: TaskThread,
 }
@@ -45,6 +48,7 @@ impl Tandem {
             first: communicator,
             cores,
             second: OnceLock::new(),
+            settling: Mutex::new(()),
             helper: TaskThread::new("weftline-tandem", FOR_EVER),
         }
     }
@@ -65,21 +69,31 @@ impl Tandem {
         else {
             return self.first.run(operation);
         };
-        let outcome = match self.second.get() {
-            // Once this call has matched, all ranks are known to be here.
-            None => self.first.run(operation.as_one_part()).and_then(|()| self.make_second()),
-            Some(None) => return self.first.run(operation),
-            Some(Some(second)) => {
-                // A communicator that is suspended or busy refuses the call, so the second half must not start.
-                drop(self.first.take_turn_to_launch()?);
-                self.side_by_side(|| self.first.run(front), || self.follow(second, back))
-            }
-        };
+        let outcome = self.second_for(&operation).and_then(|second| {
+            let Some(second) = second else { return self.first.run(operation.again()) };
+            // The turn lasts for both halves, so that no other thread's call comes between them.
+            let mut turn = self.first.take_turn_to_launch()?;
+            self.side_by_side(|| self.first.run_in_turn(&mut turn, front), || self.follow(second, back))
+        });
         if outcome.is_err() && self.first.work_status().is_err() {
             // One half may have succeeded. On a failed communicator, this sets all bits of the whole output.
             let _ = self.first.run(operation);
         }
         outcome
+    }
+
+    /// The second communicator, if there is one. The first long all-reduce, which is `operation`, settles that.
+    fn second_for(&self, operation: &Operation<'_>) -> Result<Option<&Communicator>> {
+        if self.second.get().is_none() {
+            let _alone =
+                self.settling.try_lock().map_err(|_| diagnosis::busy().on_rank(self.first.rank()))?;
+            if self.second.get().is_none() {
+                // A rank that is in another call would never come to compare its cores. An empty part finds that out.
+                self.first.run(operation.part(0..0))?;
+                self.make_second()?;
+            }
+        }
+        Ok(self.second.get().and_then(Option::as_ref))
     }
 
     /// Has the ranks compare their cores, and make the second communicator if all have two.
@@ -88,8 +102,6 @@ impl Tandem {
         let make = || {
             let able = first.exchange(first.is_blocking && self.cores >= 2)?;
             let second = if able.contains(&false) { None } else { first.split(Some(0), 0)? };
-            // A rank whose last call this is must not exit while others are still connecting.
-            second.iter().try_for_each(|second| self.follow(second, Operation::barrier()))?;
             self.second.get_or_init(|| second);
             Ok(())
         };
@@ -107,12 +119,11 @@ impl Tandem {
         self.first.health.bootstrap.check_caller()?;
         let (sender, receiver) = channel();
         let answer = Outlasting(receiver);
-        let task: Box<dyn FnOnce() + Send + '_> = Box::new(move || _ = sender.send(theirs()));
         // SAFETY: only the lifetime changes. `answer` keeps this function from returning or unwinding until the task has
-        // dropped its sender, by when it has used or dropped all that it borrows.
-        let task =
-            unsafe { std::mem::transmute::<Box<dyn FnOnce() + Send + '_>, Box<dyn FnOnce() + Send>>(task) };
-        let outcomes = self.helper.push(task).and_then(|()| {
+        // dropped its sender, which it does after `theirs` has returned or been dropped.
+        let theirs = unsafe { std::mem::transmute::<Half<'_>, Half<'static>>(Box::new(theirs)) };
+        let task = Task { theirs, sender };
+        let outcomes = self.helper.push(move || task.run()).and_then(|()| {
             let ours = ours();
             loop {
                 match answer.0.recv_timeout(GLANCE) {
@@ -150,6 +161,20 @@ impl Tandem {
 impl std::fmt::Debug for Tandem {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Tandem").field(&self.first).finish_non_exhaustive()
+    }
+}
+
+type Half<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+
+/// The helper's work. Its fields drop in this order, so the sender outlives what `theirs` borrows.
+struct Task {
+    theirs: Half<'static>,
+    sender: Sender<Result<()>>,
+}
+
+impl Task {
+    fn run(self) {
+        let _ = self.sender.send((self.theirs)());
     }
 }
 

@@ -82,6 +82,46 @@ fn long_sums_are_right_and_divided_if_all_ranks_have_two_cores() {
 }
 
 #[test]
+fn the_first_long_sum_has_the_bits_of_later_ones() {
+    for cores in [[2, 2, 2], [2, 1, 2]] {
+        each(&cores, |rank, tandem| {
+            let [first, later] = [(); 2].map(|()| {
+                let mut data = Vec::from_iter((0..3 * LEAST).map(|index| ((index + rank) as f32).sin()));
+                tandem.run(Operation::all_reduce(Buffers::in_place(&mut data[..]), Operator::Sum)).unwrap();
+                data
+            });
+            assert!(first == later);
+        });
+    }
+}
+
+#[test]
+fn another_thread_is_refused_until_both_halves_have_ended() {
+    let has_tried = Barrier::new(2);
+    each_of_a_pair(|rank, tandem| {
+        let mut data = vec![1; LEAST];
+        if rank == 1 {
+            let [front, back] = sum(&mut data).halves(LONG).unwrap();
+            tandem.first.run(front).unwrap();
+            has_tried.wait();
+            has_tried.wait();
+            return tandem.second_for(&back).unwrap().unwrap().run(back).unwrap();
+        }
+        std::thread::scope(|scope| {
+            scope.spawn(|| tandem.run(sum(&mut data)).unwrap());
+            has_tried.wait();
+            // This rank's front half ends with the peer's, or just after it.
+            std::thread::sleep(Duration::from_millis(100));
+            let brief = Some(Duration::from_secs(1));
+            let refusals = [LEAST, 1].map(|count| tandem.run(sum(&mut vec![9; count]).timeout(brief)).err());
+            has_tried.wait();
+            assert_eq!(refusals.map(|error| error.map(|error| error.kind())), [Some(ErrorKind::Busy); 2]);
+        });
+        assert!(data.iter().all(|&element| element == 2));
+    });
+}
+
+#[test]
 fn a_long_sum_matches_no_other_call_whether_it_is_the_first_or_not() {
     let others: [fn(&Tandem) -> Error; 5] = [
         |tandem| tandem.first.barrier().unwrap_err(),
@@ -162,7 +202,7 @@ impl Ending {
             let whole = sum(&mut data);
             let [front, _] = whole.halves(LONG).unwrap();
             // Rank 0 may give up at any point.
-            let _ = tandem.first.run(if tandem.second.get().is_some() { front } else { whole.as_one_part() });
+            let _ = tandem.first.run(if tandem.second.get().is_some() { front } else { whole.part(0..0) });
             return match self {
                 Self::PeerAborts => tandem.first.abort(),
                 Self::PeerLeaves => tandem.first.leave(),
