@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import DEVICE, raises, run, same
 from torch.distributed import ReduceOp
+from torch.fx.experimental.proxy_tensor import make_fx
 
 INTEGERS = [torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -139,6 +140,7 @@ def asynchronous(rank, size):
     tensors = [data(rank, count) for count in (1 << 19, 3, 100)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
     doubled = works[0].get_future().then(lambda future: future.value()[0] * 2)
+    assert works[1].get_future_result().wait() == 0 and works[1].is_completed()
     dist.all_reduce(last := data(rank, 9))
     same(last, total(size, 9))
     same(doubled.wait(), total(size, 1 << 19) * 2)
@@ -307,9 +309,20 @@ def groups(rank, size):
         dist.destroy_process_group(group)
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def refusals(rank, size):
     from weftline._errors import InvalidArgumentError
 
+    for call in (dist.all_reduce, lambda x: dist.broadcast(x, 0), lambda x: dist.irecv(x, (rank + 1) % size)):
+        with raises(InvalidArgumentError, "expanded"):
+            call(empty(1).expand(4))
+        for tensor in (empty(64)[32:], empty(64)[::2]):
+            with raises(InvalidArgumentError, "freed"):
+                call(freed(tensor))
     for text, call in {
         "BAND does not apply to torch.float32": lambda: dist.all_reduce(empty(1), ReduceOp.BAND, async_op=True),
         "AVG does not apply to torch.bool": lambda: dist.all_reduce(empty(1, dtype=torch.bool), ReduceOp.AVG),
@@ -325,6 +338,23 @@ def refusals(rank, size):
             call()
     dist.all_reduce(tensor := data(rank, 2))
     same(tensor, total(size, 2))
+
+
+def no_trace_lacks_a_call(rank, size):
+    def in_place(tensor):
+        dist.all_reduce(tensor := tensor.clone())
+        return tensor
+
+    for before_dispatch in (False, True):
+        trace = functools.partial(make_fx, pre_dispatch=before_dispatch)
+        with raises(RuntimeError, "cannot record"):
+            trace(in_place)(data(rank, 2))
+        graph = trace(lambda tensor: functional.all_reduce(tensor, "sum", dist.group.WORLD) + 0)(empty(2))
+        same(graph(data(rank, 2)), total(size, 2))
+    # PyTorch 2.16 no longer has it.
+    if hasattr(torch.jit, "trace"):
+        with raises(RuntimeError, "cannot record"):
+            torch.jit.trace(in_place, data(rank, 2))
 
 
 def a_forked_child_leaves_the_group_alone(rank, size):
@@ -380,6 +410,7 @@ def calls(rank, size):
         a_wait_needs_no_later_call,
         callbacks_keep_their_place,
         a_forked_child_leaves_the_group_alone,
+        no_trace_lacks_a_call,
     ]
     for check in checks + (on_cpu if DEVICE.type == "cpu" else [streams_and_graphs]):
         check(rank, size)

@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from ranks import DEVICE, raises, run, same
+from torch._C._distributed_c10d import WorkResult
 from torch.nn.parallel import DistributedDataParallel
 
 from weftline._errors import AbortedError, MismatchError, PeerLostError, TimedOutError
@@ -38,6 +39,7 @@ def a_lost_rank_is_named(rank, size):
         with raises(RuntimeError, "rank 2"):
             work.get_future().wait()
         assert work.is_completed() and isinstance(work.exception(), PeerLostError)
+        assert WorkResult(work.get_future_result().wait()) == WorkResult.COMM_ERROR
     for call in (dist.send, dist.recv):
         with raises(PeerLostError, "rank 2"):
             call(torch.ones(1), 2)
@@ -111,6 +113,27 @@ def ctrl_c_ends_a_wait(rank, size):
         dist.barrier()
 
 
+def a_failing_rank_is_not_kept_by_its_queued_calls(rank, size, destroys):
+    """Without a limit, each rank would wait for the other until the group's timeout."""
+    from weftline.torch import _base
+
+    _base._GRACE = 0.3
+    dist.all_reduce(tensor := torch.ones(1, device=DEVICE))
+    tensor.item()
+    if rank == 1:
+        with raises(PeerLostError, "rank 0"):
+            dist.recv(torch.ones(1), 0)
+        return
+    dist.all_reduce(tensor, async_op=True)
+    if not destroys:
+        # A forked child of `multiprocessing` need not run its exit handlers.
+        return dist.group.WORLD._at_exit()
+    try:
+        raise ValueError
+    except ValueError:
+        dist.destroy_process_group()
+
+
 def a_failed_call_holds_its_stream(rank, size):
     pair = dist.new_group([0, 2])
     if rank == 1:
@@ -154,6 +177,8 @@ def an_unheeded_failure_is_no_result(rank, size, calls_again):
 
 
 if __name__ == "__main__":
+    for destroys in (False, True):
+        run(a_failing_rank_is_not_kept_by_its_queued_calls, 2, destroys)
     if DEVICE.type == "cuda":
         run(a_failed_call_holds_its_stream, 3, killed=[2])
         for calls_again in (False, True):

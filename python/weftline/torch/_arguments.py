@@ -5,8 +5,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from weftline._errors import InvalidArgumentError
+from weftline._errors import InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -26,7 +28,34 @@ def dense(tensor: Tensor) -> Tensor:
             raise InvalidArgumentError(f"a {type(tensor).__name__} has no memory of its own; pass its local tensor")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidArgumentError("the call takes dense tensors, and not sparse, nested or quantised ones")
+    return stored(tensor)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The strided tensor, if its storage reaches to its last element."""
+    if tensor.is_contiguous():
+        extent = tensor.numel()
+    else:
+        extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + extent) * tensor.itemsize and tensor.numel():
+        raise InvalidArgumentError("the tensor's storage has been freed or shrunk, as that of a sharded parameter is")
     return tensor
+
+
+def unexpanded(outputs: Sequence[Tensor]) -> None:
+    """An expanded tensor has one place for many elements, and so no room for a result."""
+    for output in outputs:
+        if output.layout is torch.strided and not output.is_contiguous():
+            is_expanded = any(length > 1 and stride == 0 for length, stride in zip(output.shape, output.stride()))
+            require(not is_expanded, "an expanded tensor cannot hold the call's result; use `contiguous()`")
+
+
+def untraced() -> None:
+    """A tracer sees only what passes through PyTorch's dispatcher, so its graph would lack the call."""
+    if torch._C._is_tracing() or (is_in_torch_dispatch_mode() and get_proxy_mode() is not None):
+        raise UnsupportedError(
+            "`make_fx` and `torch.jit.trace` cannot record this call; use torch.distributed._functional_collectives"
+        )
 
 
 def only(items: Sequence[T]) -> T:

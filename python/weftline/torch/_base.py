@@ -4,6 +4,7 @@
 # mypy: disable-error-code="call-arg, arg-type, override"
 
 import atexit
+import logging
 import sys
 import threading
 from collections.abc import Sequence
@@ -17,15 +18,17 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from weftline.torch import _plans as plans
-from weftline.torch._arguments import device_of, require
+from weftline.torch._arguments import device_of, require, unexpanded, untraced
 from weftline.torch._cuda import Cuda
 from weftline.torch._eager import never_compiled
 from weftline.torch._mailbox import Mailbox
 from weftline.torch._plans import Plan
-from weftline.torch._rendezvous import Rendezvous
+from weftline.torch._rendezvous import Rendezvous, poll
 from weftline.torch._work import Done, Lane, Pending, Queued, seconds
 
 CPU = torch.device("cpu")
+# The seconds for which a rank that may be failing waits for its queued calls, on the CPU and again on CUDA.
+_GRACE = 10.0
 _graphs_take_calls_in_flight = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 
@@ -109,9 +112,14 @@ class GroupBase(dist.ProcessGroup):
         self._splits: dict[tuple[int, ...], int] = {}
         atexit.register(self._at_exit)
 
+    def _check_caller(self) -> None:
+        self._rendezvous.check_process()
+        untraced()
+
     def _submit(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
         """Runs, queues or coalesces a call. With no options it is asynchronous, as in C++."""
-        self._rendezvous.check_process()
+        self._check_caller()
+        unexpanded(outputs)
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
         # A graph that is given a call in flight waits through a table that only PyTorch's C++ groups keep.
@@ -183,6 +191,9 @@ class GroupBase(dist.ProcessGroup):
         """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
         if self._rendezvous.is_inherited():
             return
+        # The caller is an `except` or a `finally` block.
+        if sys.exc_info()[1] is not None:
+            self._end_calls_within_grace()
         self._lane.close()
         self._rendezvous.is_closed = True
         self._mailbox.close()
@@ -196,14 +207,28 @@ class GroupBase(dist.ProcessGroup):
         """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
         if self._rendezvous.is_inherited():
             return
+        self._leave()
+        self.shutdown()
+
+    def _leave(self) -> None:
         self._rendezvous.is_closed = True
         self._cpu.native.leave()
         self._cuda.leave()
-        self.shutdown()
+
+    def _end_calls_within_grace(self) -> None:
+        """A failing rank's queued calls may be waiting for ranks that are waiting for it in other calls."""
+        if self._rendezvous.is_closed or (self._lane.close(_GRACE) and poll(self._cuda.is_idle, _GRACE)):
+            return
+        message = "rank %d is ending, and gives up the calls for which it has waited %gs"
+        logging.getLogger("weftline").warning(message, self._rendezvous.ranks[self._rank], _GRACE)
+        self._leave()
 
     def _at_exit(self) -> None:
-        # After an uncaught exception, queued calls may be waiting for ranks that will never make them.
-        self.abort() if hasattr(sys, "last_value") else self.shutdown()
+        if self._rendezvous.is_inherited():
+            return
+        # Python shows an uncaught exception here, but not the status of `sys.exit`, which `mp.spawn` calls for one.
+        self._leave() if hasattr(sys, "last_value") else self._end_calls_within_grace()
+        self.shutdown()
 
     def split_group(
         self,

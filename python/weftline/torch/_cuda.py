@@ -49,6 +49,13 @@ class _Channel:
             self.has_shown_failure = True
             raise
 
+    def is_idle(self) -> bool:
+        try:
+            self.link.check(Communicator.work_status)
+        except Error:
+            return True
+        return self.last_end is None or bool(self.last_end.query())
+
     def outlast(self, end: Any, timeout: float | None) -> None:
         """Blocks until the event has passed. A failed call holds its stream, so this must poll to see the failure."""
 
@@ -171,6 +178,10 @@ class Cuda:
                 streams.append(channel.stream)
             for stream in streams:
                 channel.outlast(stream.record_event(), None)
+
+    def is_idle(self) -> bool:
+        """Whether each communicator's calls have ended, or have failed."""
+        return all(channel.is_idle() for channel in list(self._channels.values()))
 
     def leave(self) -> None:
         for channel in list(self._channels.values()):

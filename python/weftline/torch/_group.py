@@ -21,6 +21,8 @@ from weftline.torch._arguments import (
     per_rank,
     require,
     same_dtype,
+    stored,
+    unexpanded,
     whole_and_part,
 )
 from weftline.torch._base import CPU, GroupBase
@@ -58,8 +60,8 @@ class ProcessGroupWeftline(GroupBase):
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
         if data_type is None or operator is None or not plans.is_plain(tensor):
             return False
-        self._rendezvous.check_process()
-        side, timeout = (tensor.data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
+        self._check_caller()
+        side, timeout = (stored(tensor).data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
         self._lane.drain()
         with self._lane.turn:
             self._cpu.issue([("all_reduce", data_type, operator, side, side, 0, None)], 0, timeout)
@@ -154,7 +156,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is None or isinstance(opts, timedelta):
             timeout, opts = opts or timeout, dist.BarrierOptions()
             opts.timeout = timeout or opts.timeout
-        self._rendezvous.check_process()
+        self._check_caller()
         self._cuda.synchronize()
         return self._submit(plans.barrier(), [], [], opts)
 
@@ -169,20 +171,23 @@ class ProcessGroupWeftline(GroupBase):
         return self._transfer(tensors, peer, tag, is_send=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Done:
-        self._rendezvous.check_process()
+        self._check_caller()
         tensor = one(tensors)
+        unexpanded([tensor])
         require(device_of([tensor]) == CPU, "only a CPU tensor can be received from any source; name the rank")
         return self._mailbox.receive(tensor, None, tag)
 
     recvAnysource = recv_anysource
 
     def _transfer(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Done:
-        self._rendezvous.check_process()
+        self._check_caller()
         self._notice_batch()
         batch = self._local.batch
         try:
             tensor = one(tensors)
             device = device_of([tensor])
+            outputs, inputs = ([], [tensor]) if is_send else ([tensor], [])
+            unexpanded(outputs)
             require(0 <= peer < self._size, f"the group has no rank {peer}")
             if device == CPU:
                 work = (self._mailbox.send if is_send else self._mailbox.receive)(tensor, peer, tag)
@@ -194,7 +199,6 @@ class ProcessGroupWeftline(GroupBase):
             # The exception ends the caller's batch too.
             self._local.batch = None
             raise
-        outputs, inputs = ([], [tensor]) if is_send else ([tensor], [])
         make = plans.send if is_send else plans.receive
         # As with NCCL, these use the communicator of all ranks. Others get one of two, which needs no third rank.
         if batch is not None or self.bound_device_id is not None:

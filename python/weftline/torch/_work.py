@@ -8,10 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult  # type: ignore[attr-defined]
 from torch.futures import Future
 
 from weftline._errors import AbortedError, TimedOutError
 from weftline.torch._eager import never_compiled
+from weftline.torch._rendezvous import poll
 
 # Whether the thread is running the callbacks of a future.
 _in_callback = threading.local()
@@ -52,6 +54,19 @@ class Done(dist.Work):
     def get_future(self) -> Any:
         future: Future[list[Tensor]] = Future()
         future.set_result(self.outputs)
+        return future
+
+    def get_future_result(self) -> Any:
+        """A future of a `WorkResult`'s number. Unlike `get_future`, on CUDA too it is complete only once the call is."""
+        future: Future[int] = Future()
+
+        def watch() -> None:
+            poll(self.is_completed)
+            error = self.exception()
+            failure = WorkResult.TIMEOUT if isinstance(error, TimedOutError) else WorkResult.COMM_ERROR
+            future.set_result((WorkResult.SUCCESS if error is None else failure).value)
+
+        threading.Thread(target=watch, name="weftline-result", daemon=True).start()
         return future
 
 
@@ -180,14 +195,16 @@ class Lane:
         while self._tasks and not self.is_calling_back():
             self.run_next()
 
-    def close(self) -> None:
-        """Returns once the queued tasks have ended."""
+    def close(self, timeout: float | None = None) -> bool:
+        """Waits for the queued tasks to end, and says whether they did in time."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
         # A future's callback or a signal handler would wait for itself.
-        if self._thread is not None and self._thread is not threading.current_thread() and not self.turn._is_owned():
-            self._thread.join()
+        if self._thread is None or self._thread is threading.current_thread() or self.turn._is_owned():
+            return True
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         while True:
