@@ -77,11 +77,12 @@ impl Dtype {
     }
 
     pub fn check_operator(&self, operator: Operator) -> Result<()> {
-        if self.operators.is_some_and(|operators| !operators.contains(&operator)) {
-            let error = Error::invalid(format!("{} cannot be reduced with \"{operator}\"", self.name));
-            return Err(error.with_hint("convert the array to a wider integer or a float"));
-        }
-        Ok(())
+        let Some(known) = self.operators.filter(|known| !known.contains(&operator)) else { return Ok(()) };
+        let error = Error::invalid(format!("{} cannot be reduced with \"{operator}\"", self.name));
+        Err(error.with_hint(match known {
+            [first, second] => format!("it has only \"{first}\" and \"{second}\", with no factor"),
+            _ => "convert the array to a wider integer or a float".into(),
+        }))
     }
 }
 

@@ -106,7 +106,8 @@ fn a_meeting_of_all_ranks_ends_when_either_rank_leaves(suite: &Suite) -> Outcome
     let meetings: [fn(&Communicator) -> Result<()>; 2] =
         [|rank| rank.split(Some(0), 0).map(drop), |rank| rank.window::<u32>(1).map(drop)];
     for meeting in meetings {
-        for (leaver, kind, words) in [(0, ErrorKind::Aborted, "aborted"), (1, ErrorKind::PeerLost, "rank 1")] {
+        for (leaver, kind, words) in [(0, ErrorKind::Aborted, "aborted"), (1, ErrorKind::PeerLost, "rank 1")]
+        {
             let ranks = endless(suite.setup(2)).builder().connect_all(2).unwrap();
             std::thread::scope(|scope| {
                 let waiting = scope.spawn(|| meeting(&ranks[0]));
