@@ -59,7 +59,10 @@ fn a_rank_that_has_resigned_is_named() {
 #[test]
 fn a_root_that_resigns_in_a_gather_still_ends_it_for_the_others() {
     let bootstraps = world(11);
-    let resign = &mut || Ok(bootstraps[0].resign(Error::new(ErrorKind::Aborted, "enough")));
+    let resign = &mut || {
+        bootstraps[0].resign(Error::new(ErrorKind::Aborted, "enough"));
+        Ok(())
+    };
     assert_fails(bootstraps[0].all_gather_probing("x", 0, false, resign), ErrorKind::Aborted, "enough");
     each(&bootstraps[1..], |bootstrap| {
         assert_eq!(bootstrap.all_gather("x", bootstrap.rank().0).unwrap(), Vec::from_iter(0..11));
