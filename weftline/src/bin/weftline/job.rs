@@ -45,7 +45,10 @@ pub struct Ranks<'a> {
 impl Job {
     /// To be called before the process has a second thread.
     pub fn settle(&self) -> Result<Ranks<'_>> {
-        if std::env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        let launch = Launch::from_env()?;
+        if self.wants_all_queues(launch.is_some())
+            && std::env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none()
+        {
             // SAFETY: no other thread exists yet.
             unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", GPU_QUEUES.to_string()) };
         }
@@ -53,7 +56,7 @@ impl Job {
             Some(name) => weftline::backend(name)?,
             None => weftline::backend_from_env()?.map_or_else(|| weftline::backend("auto"), Ok)?,
         };
-        let (launch, devices) = (Launch::from_env()?, backend.device_count()? as u32);
+        let devices = backend.device_count()? as u32;
         let count = launch.as_ref().map_or(self.ranks.unwrap_or(devices.max(2)), |launch| launch.size as u32);
         if launch.is_some() && (self.threads || self.ranks.is_some_and(|wanted| wanted != count)) {
             return Err(Error::invalid(format!(
@@ -68,6 +71,12 @@ impl Job {
             is_crowded,
             is_launched: launch.is_some(),
         })
+    }
+
+    /// Whether ranks that share a GPU would be threads. Under MPS, processes take their queues from one pool, which
+    /// four would exhaust if each asked for all.
+    fn wants_all_queues(&self, is_launched: bool) -> bool {
+        !self.processes && !is_launched
     }
 }
 
@@ -126,4 +135,23 @@ fn run_threads(
     let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     let cause = errors.min_by_key(|error| error.kind() == ErrorKind::Aborted);
     cause.cloned().map_or(Ok(outcomes.iter().all(|outcome| *outcome == Ok(true))), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_threads_ask_for_all_of_a_gpus_queues() {
+        let job = |threads, processes| Job {
+            backend: None,
+            ranks: None,
+            threads,
+            processes,
+            net: None,
+            net_only: false,
+        };
+        assert!(job(false, false).wants_all_queues(false) && job(true, false).wants_all_queues(false));
+        assert!(!job(false, true).wants_all_queues(false) && !job(false, false).wants_all_queues(true));
+    }
 }
