@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use weftline::Error;
+use weftline::{Error, ErrorKind, UniqueId};
 
 use crate::boundary::{Out, exports, required};
 use crate::comm::{Comm, CommId};
@@ -32,9 +32,15 @@ exports! {
         }
         let size = count(size, "the new number of ranks", parent.rank_and_size()?[1] as usize + 1)?;
         // As in NCCL, old ranks need not pass the id. The one that made it tells the others.
-        let id = parent.state().growth_id.take();
+        let id = id.and_then(|id| UniqueId::from_bytes(&id.0).ok()).or(parent.state().growth_id);
+        let owner = parent.clone();
         descend(&parent, Some(out), &config, move |parent| {
-            with_all_ranks(parent, |parent| parent.grow_by_id(id, parent.rank(), size).map(Some))
+            let larger = with_all_ranks(parent, |parent| parent.grow_by_id(id, parent.rank(), size).map(Some));
+            // A refusal has not used the id, so the ranks can try again with it.
+            if !larger.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidArgument) {
+                owner.state().growth_id = None;
+            }
+            larger
         })
     }
 }

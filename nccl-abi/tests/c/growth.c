@@ -26,6 +26,8 @@ void growth(ncclComm_t world, int me) {
         config.blocking = maker == 0;
         if (me == maker) OK(ncclCommGetUniqueId(pair, &id));
         share(&id, maker, world);
+        /* A refusal keeps the id. */
+        if (pair) REFUSED(ncclCommGrow(pair, RANKS + me, NULL, -1, &larger, NULL), ncclInvalidArgument, "same size");
         ncclResult_t code = ncclCommGrow(pair, RANKS, me == 1 ? NULL : &id, pair ? -1 : me, &larger, &config);
         CHECK(code == (pair || config.blocking ? ncclSuccess : ncclInProgress)), OK(settle(larger));
         check_place(larger, me, RANKS);
@@ -38,7 +40,8 @@ void growth(ncclComm_t world, int me) {
 
     /* A revoked communicator can still be split, and grow, as PyTorch has it do when a job is reconfigured. */
     if (pair) OK(ncclCommRevoke(pair, NCCL_REVOKE_DEFAULT));
-    if (me == 0) OK(ncclCommGetUniqueId(pair, &id));
+    /* The id that a rank passes counts, and not one that it has made. */
+    if (pair) OK(ncclCommGetUniqueId(pair, &id));
     share(&id, 0, world);
     OK(ncclCommGrow(pair, RANKS, &id, pair ? -1 : me, &larger, NULL)), OK(ncclCommAbort(pair));
     check_place(larger, me, RANKS), check_place(world, me, RANKS);
