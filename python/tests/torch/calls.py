@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -140,7 +141,8 @@ def asynchronous(rank, size):
     tensors = [data(rank, count) for count in (1 << 19, 3, 100)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
     doubled = works[0].get_future().then(lambda future: future.value()[0] * 2)
-    assert works[1].get_future_result().wait() == 0 and works[1].is_completed()
+    if DEVICE.type == "cpu":
+        assert works[1].get_future_result().wait() == 0 and works[1].is_completed()
     dist.all_reduce(last := data(rank, 9))
     same(last, total(size, 9))
     same(doubled.wait(), total(size, 1 << 19) * 2)
@@ -317,12 +319,18 @@ def freed(tensor):
 def refusals(rank, size):
     from weftline._errors import InvalidArgumentError
 
-    for call in (dist.all_reduce, lambda x: dist.broadcast(x, 0), lambda x: dist.irecv(x, (rank + 1) % size)):
+    other = (rank + 1) % size
+    for call in (dist.all_reduce, lambda x: dist.broadcast(x, other), lambda x: dist.irecv(x, other)):
         with raises(InvalidArgumentError, "expanded"):
             call(empty(1).expand(4))
         for tensor in (empty(64)[32:], empty(64)[::2]):
             with raises(InvalidArgumentError, "freed"):
                 call(freed(tensor))
+    # A rank that only reads its tensor may give an expanded one.
+    dist.broadcast(tensor := data(0, 1).expand(4) if rank == 0 else empty(4), 0)
+    same(tensor, data(0, 1).expand(4))
+    dist.reduce(tensor := data(rank, 1).repeat(4) if rank == 0 else data(rank, 1).expand(4), 0)
+    same(tensor, (total(size, 1) if rank == 0 else data(rank, 1)).expand(4))
     for text, call in {
         "BAND does not apply to torch.float32": lambda: dist.all_reduce(empty(1), ReduceOp.BAND, async_op=True),
         "AVG does not apply to torch.bool": lambda: dist.all_reduce(empty(1, dtype=torch.bool), ReduceOp.AVG),
@@ -345,12 +353,18 @@ def no_trace_lacks_a_call(rank, size):
         dist.all_reduce(tensor := tensor.clone())
         return tensor
 
+    def beside_other_calls(tensor):
+        dist.barrier()
+        with ThreadPoolExecutor() as pool:
+            same_on_thread = pool.submit(lambda: same(in_place(data(rank, 2)), total(size, 2)))
+        same_on_thread.result()
+        return functional.all_reduce(tensor, "sum", dist.group.WORLD) + 0
+
     for before_dispatch in (False, True):
         trace = functools.partial(make_fx, pre_dispatch=before_dispatch)
         with raises(RuntimeError, "cannot record"):
             trace(in_place)(data(rank, 2))
-        graph = trace(lambda tensor: functional.all_reduce(tensor, "sum", dist.group.WORLD) + 0)(empty(2))
-        same(graph(data(rank, 2)), total(size, 2))
+        same(trace(beside_other_calls)(empty(2))(data(rank, 2)), total(size, 2))
     # PyTorch 2.16 no longer has it.
     if hasattr(torch.jit, "trace"):
         with raises(RuntimeError, "cannot record"):

@@ -113,25 +113,36 @@ def ctrl_c_ends_a_wait(rank, size):
         dist.barrier()
 
 
-def a_failing_rank_is_not_kept_by_its_queued_calls(rank, size, destroys):
-    """Without a limit, each rank would wait for the other until the group's timeout."""
-    from weftline.torch import _base
+def a_rank_that_ends_waits_for_a_late_peer_but_not_in_a_circle(rank, size):
+    """Rank 0 ends with a call queued. Rank 1 comes to that call only after another, which needs rank 0."""
+    from weftline.torch import _base, _exit
 
-    _base._GRACE = 0.3
-    dist.all_reduce(tensor := torch.ones(1, device=DEVICE))
-    tensor.item()
-    if rank == 1:
-        with raises(PeerLostError, "rank 0"):
-            dist.recv(torch.ones(1), 0)
-        return
-    dist.all_reduce(tensor, async_op=True)
-    if not destroys:
-        # A forked child of `multiprocessing` need not run its exit handlers.
-        return dist.group.WORLD._at_exit()
-    try:
-        raise ValueError
-    except ValueError:
-        dist.destroy_process_group()
+    def destroy_during(error):
+        try:
+            raise error
+        except BaseException:
+            dist.destroy_process_group(group)
+
+    _base._GRACE = 0.2
+    for ending in ("exception", "success", "exit"):
+        group, idle = dist.new_group(), dist.new_group()
+        dist.all_reduce(tensor := torch.ones(1, device=DEVICE), group=group)
+        tensor.item()
+        if rank == 0:
+            dist.all_reduce(tensor, group=group, async_op=True)
+            # A forked child of `multiprocessing` need not run its exit handlers.
+            _exit.end_groups() if ending == "exit" else destroy_during(SystemExit(0 if ending == "success" else 1))
+            continue
+        if ending != "success":
+            with raises(PeerLostError, "rank 0"):
+                dist.recv(torch.ones(1), 0, group)
+        if ending == "exit":
+            with raises(PeerLostError, "rank 0"):
+                dist.barrier(idle)
+        if ending != "exception":
+            time.sleep(3 * _base._GRACE)
+            dist.all_reduce(tensor, group=group)
+            same(tensor, [4])
 
 
 def a_failed_call_holds_its_stream(rank, size):
@@ -177,8 +188,7 @@ def an_unheeded_failure_is_no_result(rank, size, calls_again):
 
 
 if __name__ == "__main__":
-    for destroys in (False, True):
-        run(a_failing_rank_is_not_kept_by_its_queued_calls, 2, destroys)
+    run(a_rank_that_ends_waits_for_a_late_peer_but_not_in_a_circle, 2)
     if DEVICE.type == "cuda":
         run(a_failed_call_holds_its_stream, 3, killed=[2])
         for calls_again in (False, True):

@@ -1,16 +1,17 @@
 """Checks of a call's arguments. They run on the caller's thread, before anything is written or queued."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from weftline._errors import InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
+
+_C: Any = torch._C
+_PROXY, _PRE_DISPATCH = _C._TorchDispatchModeKey.PROXY, _C.DispatchKey.PreDispatch
 
 
 def require(condition: object, message: str) -> None:
@@ -51,11 +52,10 @@ def unexpanded(outputs: Sequence[Tensor]) -> None:
 
 
 def untraced() -> None:
-    """A tracer sees only what passes through PyTorch's dispatcher, so its graph would lack the call."""
-    if torch._C._is_tracing() or (is_in_torch_dispatch_mode() and get_proxy_mode() is not None):
-        raise UnsupportedError(
-            "`make_fx` and `torch.jit.trace` cannot record this call; use torch.distributed._functional_collectives"
-        )
+    """A tracer, such as `make_fx`, sees only PyTorch's own operators, so its graph would lack the call."""
+    # Each of these is the thread's own, unlike `get_proxy_mode`.
+    if _C._is_tracing() or _C._get_dispatch_mode(_PROXY) or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        raise UnsupportedError("a tracer cannot record this call; use torch.distributed._functional_collectives")
 
 
 def only(items: Sequence[T]) -> T:

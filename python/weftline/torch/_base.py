@@ -3,7 +3,6 @@
 # PyTorch's stubs lack a constructor, and differ from release to release.
 # mypy: disable-error-code="call-arg, arg-type, override"
 
-import atexit
 import logging
 import sys
 import threading
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from weftline.torch import _exit
 from weftline.torch import _plans as plans
 from weftline.torch._arguments import device_of, require, unexpanded, untraced
 from weftline.torch._cuda import Cuda
@@ -27,9 +27,15 @@ from weftline.torch._rendezvous import Rendezvous, poll
 from weftline.torch._work import Done, Lane, Pending, Queued, seconds
 
 CPU = torch.device("cpu")
-# The seconds for which a rank that may be failing waits for its queued calls, on the CPU and again on CUDA.
+# The seconds for which a failing rank waits for a group's queued calls.
 _GRACE = 10.0
 _graphs_take_calls_in_flight = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
+
+
+def _is_failing() -> bool:
+    """Whether the caller is in an `except` or a `finally` block, with an exception that is no successful exit."""
+    error = sys.exc_info()[1]
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 @dataclass
@@ -71,6 +77,9 @@ class Deferred(Done):
             return futures[0]
         return torch.futures.collect_all(futures).then(lambda all: [t for one in all.value() for t in one.value()])
 
+    def get_future_result(self) -> Any:
+        return torch.futures.collect_all([work.get_future_result() for work in self._issued()]).then(self._verdict)
+
 
 class _Local(threading.local):
     batch: _Batch | None = None
@@ -110,16 +119,21 @@ class GroupBase(dist.ProcessGroup):
         self._mailbox, self._cuda = Mailbox(self._rendezvous), Cuda(self._rendezvous)
         self._local = _Local()
         self._splits: dict[tuple[int, ...], int] = {}
-        atexit.register(self._at_exit)
+        _exit.remember(self)
 
-    def _check_caller(self) -> None:
+    def _submit(
+        self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any, writes: bool = True
+    ) -> Done:
+        """Checks and starts a call. Unless it `writes`, its outputs are only what its work gives back."""
         self._rendezvous.check_process()
-        untraced()
+        if outputs or inputs:
+            untraced()
+        if writes:
+            unexpanded(outputs)
+        return self._start(plan, outputs, inputs, options)
 
-    def _submit(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
+    def _start(self, plan: Plan, outputs: list[Tensor], inputs: Sequence[Tensor], options: Any) -> Done:
         """Runs, queues or coalesces a call. With no options it is asynchronous, as in C++."""
-        self._check_caller()
-        unexpanded(outputs)
         tensors = [*outputs, *inputs]
         device = device_of(tensors) if tensors else CPU
         # A graph that is given a call in flight waits through a table that only PyTorch's C++ groups keep.
@@ -153,7 +167,7 @@ class GroupBase(dist.ProcessGroup):
         assert batch is not None
         works: list[Done] = [*batch.transfers]
         if batch.plans:
-            works.append(self._submit(plans.together(batch.plans), batch.outputs, batch.inputs, None))
+            works.append(self._start(plans.together(batch.plans), batch.outputs, batch.inputs, None))
         self._local.work.works, self._local.work.outputs = works, batch.outputs
         # The group must not keep the batch's tensors alive.
         work, self._local.work = self._local.work, Deferred()
@@ -191,9 +205,11 @@ class GroupBase(dist.ProcessGroup):
         """Ends the group once its queued collectives have ended. It waits for no other rank's shutdown."""
         if self._rendezvous.is_inherited():
             return
-        # The caller is an `except` or a `finally` block.
-        if sys.exc_info()[1] is not None:
-            self._end_calls_within_grace()
+        # A failing rank's queued calls may be waiting for ranks that are waiting for it in other calls.
+        if _is_failing() and not self._rendezvous.is_closed and not poll(self._is_idle, _GRACE):
+            message = "rank %d is handling an exception, and gives up the calls for which it has waited %gs"
+            logging.getLogger("weftline").warning(message, self._rendezvous.ranks[self._rank], _GRACE)
+            self._leave()
         self._lane.close()
         self._rendezvous.is_closed = True
         self._mailbox.close()
@@ -201,7 +217,7 @@ class GroupBase(dist.ProcessGroup):
             self._cuda.close()
         finally:
             self._cpu.discard()
-        atexit.unregister(self._at_exit)
+            _exit.forget(self)
 
     def abort(self) -> None:
         """Ends the group and its work on this rank. Other ranks get an error if they still need it."""
@@ -215,20 +231,15 @@ class GroupBase(dist.ProcessGroup):
         self._cpu.native.leave()
         self._cuda.leave()
 
-    def _end_calls_within_grace(self) -> None:
-        """A failing rank's queued calls may be waiting for ranks that are waiting for it in other calls."""
-        if self._rendezvous.is_closed or (self._lane.close(_GRACE) and poll(self._cuda.is_idle, _GRACE)):
-            return
-        message = "rank %d is ending, and gives up the calls for which it has waited %gs"
-        logging.getLogger("weftline").warning(message, self._rendezvous.ranks[self._rank], _GRACE)
-        self._leave()
+    def _start_no_more_calls(self) -> None:
+        """Lets the queued collectives go on, and fails the peers' sends and receives that need this rank."""
+        self._mailbox.close()
+        if not poll(self._is_idle, 0.1):
+            self._rendezvous.announce_exit()
 
-    def _at_exit(self) -> None:
-        if self._rendezvous.is_inherited():
-            return
-        # Python shows an uncaught exception here, but not the status of `sys.exit`, which `mp.spawn` calls for one.
-        self._leave() if hasattr(sys, "last_value") else self._end_calls_within_grace()
-        self.shutdown()
+    def _is_idle(self) -> bool:
+        """Whether the queued calls have ended. The group queues no more on the CPU from now on."""
+        return self._lane.close(0) and self._cuda.is_idle()
 
     def split_group(
         self,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
-from weftline._errors import Error, InvalidArgumentError, TimedOutError
+from weftline._errors import Error, InvalidArgumentError, TimedOutError, UnsupportedError
 from weftline.torch import _plans as plans
 from weftline.torch._eager import never_compiled
 from weftline.torch._link import Link
@@ -110,6 +110,9 @@ class Enqueued(Done):
             self.wait() if self._blocks else channel.stream.wait_event(self._end)
             future.set_result(self.outputs)
         return future
+
+    def get_future_result(self) -> Any:
+        raise UnsupportedError("a call on CUDA has no future of its outcome; poll `is_completed` and `exception`")
 
 
 class Cuda:

@@ -23,6 +23,7 @@ from weftline.torch._arguments import (
     same_dtype,
     stored,
     unexpanded,
+    untraced,
     whole_and_part,
 )
 from weftline.torch._base import CPU, GroupBase
@@ -60,7 +61,8 @@ class ProcessGroupWeftline(GroupBase):
         data_type, operator = TYPES.get(tensor.dtype), OPERATORS.get(opts.reduceOp.op)
         if data_type is None or operator is None or not plans.is_plain(tensor):
             return False
-        self._check_caller()
+        self._rendezvous.check_process()
+        untraced()
         side, timeout = (stored(tensor).data_ptr(), tensor.numel()), seconds(opts.timeout) or self._timeout
         self._lane.drain()
         with self._lane.turn:
@@ -73,8 +75,9 @@ class ProcessGroupWeftline(GroupBase):
         return self._submit(plans.together(parts), tensors, [], opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Done:
-        tensor = one(tensors)
-        return self._submit(self._reduction(opts, tensor).reduce(tensor, self._root(opts)), [tensor], [], opts)
+        tensor, root = one(tensors), self._root(opts)
+        plan = self._reduction(opts, tensor).reduce(tensor, root)
+        return self._submit(plan, [tensor], [], opts, writes=root == self._rank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Done:
         output = one(outputs)
@@ -93,7 +96,8 @@ class ProcessGroupWeftline(GroupBase):
         if isinstance(tensors, Tensor):
             return self._short_form("broadcast", tensors, opts, *more, **named)
         tensor, root = one(tensors), self._root(opts)
-        return self._submit(plans.broadcast(tensor, root, root == self._rank), [tensor], [], opts)
+        plan = plans.broadcast(tensor, root, root == self._rank)
+        return self._submit(plan, [tensor], [], opts, writes=root != self._rank)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> Any:
         if isinstance(inputs, Tensor):
@@ -156,7 +160,7 @@ class ProcessGroupWeftline(GroupBase):
         if opts is None or isinstance(opts, timedelta):
             timeout, opts = opts or timeout, dist.BarrierOptions()
             opts.timeout = timeout or opts.timeout
-        self._check_caller()
+        self._rendezvous.check_process()
         self._cuda.synchronize()
         return self._submit(plans.barrier(), [], [], opts)
 
@@ -171,7 +175,8 @@ class ProcessGroupWeftline(GroupBase):
         return self._transfer(tensors, peer, tag, is_send=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Done:
-        self._check_caller()
+        self._rendezvous.check_process()
+        untraced()
         tensor = one(tensors)
         unexpanded([tensor])
         require(device_of([tensor]) == CPU, "only a CPU tensor can be received from any source; name the rank")
@@ -180,7 +185,8 @@ class ProcessGroupWeftline(GroupBase):
     recvAnysource = recv_anysource
 
     def _transfer(self, tensors: Tensors, peer: int, tag: int, is_send: bool) -> Done:
-        self._check_caller()
+        self._rendezvous.check_process()
+        untraced()
         self._notice_batch()
         batch = self._local.batch
         try:
@@ -202,7 +208,7 @@ class ProcessGroupWeftline(GroupBase):
         make = plans.send if is_send else plans.receive
         # As with NCCL, these use the communicator of all ranks. Others get one of two, which needs no third rank.
         if batch is not None or self.bound_device_id is not None:
-            return self._submit(make(tensor, peer), outputs, inputs, None)
+            return self._start(make(tensor, peer), outputs, inputs, None)
         require(peer != self._rank, "a rank can send a CUDA tensor to itself only in batch_isend_irecv")
         plan, channel = make(tensor, int(peer > self._rank)), self._cuda.channel(device, peer)
         return self._cuda.issue(channel, plan, [tensor], [], True, self._timeout)

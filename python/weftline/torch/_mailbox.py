@@ -179,6 +179,7 @@ class Mailbox:
             if self.rendezvous.has_arrived(route.name, source):
                 return True
             self.rendezvous.check_members([source])
+            self.rendezvous.check_none_exits([source])
             return False
 
         def read() -> None:

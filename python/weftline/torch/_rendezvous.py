@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch._C._distributed_c10d import Store
 from torch.distributed import DistError
 
-from weftline._errors import AbortedError, Error, InvalidArgumentError, TimedOutError
+from weftline._errors import AbortedError, Error, InvalidArgumentError, PeerLostError, TimedOutError
 from weftline.torch._link import Link
 from weftline.torch._native import Communicator, unique_id
 
@@ -63,6 +63,7 @@ class Rendezvous:
         def tend() -> None:
             check()
             self.check_members(members)
+            self.check_none_exits(members)
 
         with self._blaming_the_lost(members):
             return self._meet(name, members, cuda_device, timeout, tend)
@@ -70,6 +71,19 @@ class Rendezvous:
     def has_arrived(self, name: str, member: int) -> bool:
         with self._blaming_the_lost([member]):
             return self.store.check([f"{self._session}/{name}/{member}"])
+
+    def announce_exit(self) -> None:
+        """Says that this rank will make no more communicators, although it stays for its queued calls."""
+        with contextlib.suppress(DistError):
+            self.store.set(f"{self._session}/exits/{self.rank}", "")
+            self.store.set(f"{self._session}/exits", "")
+
+    def check_none_exits(self, members: Sequence[int]) -> None:
+        with self._blaming_the_lost(members):
+            for member in members if self.store.check([f"{self._session}/exits"]) else ():
+                if self.store.check([f"{self._session}/exits/{member}"]):
+                    me, peer = self.ranks[self.rank], self.ranks[member]
+                    raise PeerLostError(f"on rank {me}: rank {peer} is exiting; look at that rank's output", me, peer)
 
     @contextlib.contextmanager
     def _blaming_the_lost(self, members: Sequence[int]) -> Iterator[None]:

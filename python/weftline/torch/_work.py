@@ -13,7 +13,6 @@ from torch.futures import Future
 
 from weftline._errors import AbortedError, TimedOutError
 from weftline.torch._eager import never_compiled
-from weftline.torch._rendezvous import poll
 
 # Whether the thread is running the callbacks of a future.
 _in_callback = threading.local()
@@ -57,17 +56,13 @@ class Done(dist.Work):
         return future
 
     def get_future_result(self) -> Any:
-        """A future of a `WorkResult`'s number. Unlike `get_future`, on CUDA too it is complete only once the call is."""
-        future: Future[int] = Future()
+        """A future of the number of a `WorkResult`, which never raises."""
+        return self.get_future().then(self._verdict)
 
-        def watch() -> None:
-            poll(self.is_completed)
-            error = self.exception()
-            failure = WorkResult.TIMEOUT if isinstance(error, TimedOutError) else WorkResult.COMM_ERROR
-            future.set_result((WorkResult.SUCCESS if error is None else failure).value)
-
-        threading.Thread(target=watch, name="weftline-result", daemon=True).start()
-        return future
+    def _verdict(self, _: object) -> int:
+        error = self.exception()
+        failure = WorkResult.TIMEOUT if isinstance(error, TimedOutError) else WorkResult.COMM_ERROR
+        return int(WorkResult.SUCCESS if error is None else failure)
 
 
 @never_compiled
