@@ -22,32 +22,42 @@ class Group(Protocol):
     def _start_no_more_calls(self) -> None: ...
 
 
-# The open groups of each process. A forked child inherits its parent's entry, and leaves it alone.
-_groups: dict[int, list[Group]] = {}
+# The open groups of each process, by their `id`. A forked child inherits its parent's entry, and leaves it alone.
+_groups: dict[int, dict[int, Group]] = {}
+
+
+def _open() -> list[Group]:
+    return list(_groups.get(os.getpid(), {}).values())
 
 
 def remember(group: Group) -> None:
     if os.getpid() not in _groups:
         atexit.register(end_groups)
-    _groups.setdefault(os.getpid(), []).append(group)
+    _groups.setdefault(os.getpid(), {})[id(group)] = group
 
 
 def forget(group: Group) -> None:
-    _groups[os.getpid()] = [other for other in _groups[os.getpid()] if other is not group]
+    _groups[os.getpid()].pop(id(group), None)
 
 
 def end_groups() -> None:
-    for group in _groups.get(os.getpid(), []):
-        group.abort() if hasattr(sys, "last_value") else group._start_no_more_calls()
-    poll(_shut_idle_groups_down)
+    try:
+        if not hasattr(sys, "last_value"):
+            for group in _open():
+                group._start_no_more_calls()
+            poll(_shut_idle_groups_down)
+    finally:
+        # Groups are left after an uncaught exception, or after Ctrl-C in the wait.
+        for group in _open():
+            group.abort()
 
 
 def _shut_idle_groups_down() -> bool:
     """Says whether none is left open."""
-    for group in _groups.get(os.getpid(), []):
+    for group in _open():
         if group._is_idle():
             try:
                 group.shutdown()
             except Error as error:
                 logging.getLogger("weftline").error("a group had a failure that no call has raised: %s", error)
-    return not _groups.get(os.getpid())
+    return not _open()
