@@ -142,6 +142,10 @@ pub(crate) fn lost_while_idle(bootstrap: &Bootstrap, peer: Rank, fate: Fate) -> 
     Error::new(ErrorKind::PeerLost, message).with_peer(peer).with_hint(hint)
 }
 
+/// Why a rank on this one's GPU may be late although it has made its call. One communicator's calls can fill the GPU.
+pub(crate) const CROWDED: &str = "it shares this GPU, where other communicators' calls may leave it no room unless \
+                                  WEFTLINE_MAX_WORKERS is lowered";
+
 /// `own_limit` is the call's own timeout, if it has one.
 pub(crate) fn overdue(
     ours: &str,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use weftline_hal_core::exec::Session;
 use weftline_hal_core::exec::handle::{HostWords, KernelCall};
 use weftline_hal_core::exec::status::{Cause, Fault, Stall, Status};
+use weftline_hal_core::links::LinkKind;
 use weftline_hal_core::memory::Staging;
 use weftline_hal_core::topology::Topology;
 use weftline_hal_core::{Address, Bytes, Collective, Error, LocalRank, Rank, Result, Signature};
@@ -401,6 +402,10 @@ impl Health {
             Some(Finding { culprit, description, .. }) => (Some(culprit), description),
             None => (peer, peer.map_or_else(|| "the network".into(), |peer| self.bootstrap.describe(peer))),
         };
+        let shares_device = peer.zip(self.topology()).is_some_and(|(peer, topology)| {
+            peer != self.rank && topology.link(self.rank, peer).kind == LinkKind::SameDevice
+        });
+        let awaited = if shares_device { format!("{awaited}; {}", diagnosis::CROWDED) } else { awaited };
         diagnosis::overdue(&name, (own_limit, timeout), peer, &awaited)
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process};
+use weftline::hal::links::LinkKind;
 use weftline::{Buffers, Builder, Communicator, ErrorKind, Operation, Operator, Rank, Result, UniqueId};
 
 use super::late_access::{another, peer_process};
@@ -72,6 +73,12 @@ fn a_late_rank_times_out_by_name(suite: &Suite) -> Outcome {
             let error =
                 assert_error(outcome, ErrorKind::Timeout, &["all_reduce", "for rank 1", "WEFTLINE_TIMEOUT"]);
             assert_eq!(error.peer(), Some(Rank(1)));
+            let link = player.topology().link(error.rank().unwrap(), Rank(1));
+            assert_eq!(
+                error.to_string().contains("shares this GPU"),
+                link.kind == LinkKind::SameDevice,
+                "{error}"
+            );
         });
     }
     Ok(())
