@@ -63,14 +63,6 @@ pub(super) fn require(family: AddressFamily) -> Result<()> {
         .with_hint("change or unset WEFTLINE_FAMILY"))
 }
 
-/// The device behind an interface, if the routes could send its traffic by another.
-pub(super) fn contested_device(interface: &Interface) -> Option<String> {
-    // An alias such as `eth0:1` belongs to `eth0`.
-    let device = |interface: &Interface| interface.name.split(':').next().unwrap_or_default().to_owned();
-    let is_rival = |other: &Interface| device(other) != "lo" && device(other) != device(interface);
-    (device(interface) != "lo" && usable().ok()?.iter().any(is_rival)).then(|| device(interface))
-}
-
 /// The addresses to offer for listeners that are bound to `bound`, best first. A wildcard stands for this host's
 /// addresses, or for loopback if it has no other. `preferred` comes first if a listener serves it.
 pub fn candidates(bound: &[SocketAddr], preferred: Option<IpAddr>) -> Vec<SocketAddr> {
@@ -131,7 +123,7 @@ pub(super) fn own() -> Vec<IpAddr> {
     usable().unwrap_or_default().iter().map(Interface::ip).collect()
 }
 
-fn usable() -> Result<Vec<Interface>> {
+pub(super) fn usable() -> Result<Vec<Interface>> {
     let mut all = if_addrs::get_if_addrs().map_err(|cause| Error::system("listing interfaces", cause))?;
     // A link-local IPv6 address needs a scope, which means nothing on another host.
     all.retain(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));

@@ -9,6 +9,7 @@ mod forks;
 mod interfaces;
 mod scope;
 mod socket;
+mod ties;
 
 pub use self::dial::{Caller, Dial, Proven, Way};
 pub use self::interfaces::{candidates, interface_nics, interface_nics_of, is_own, namespace};

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use weftline_hal_core::net::AddressFamily;
 use weftline_hal_core::{Error, ErrorKind, Result};
 
-use super::{Socket, Way, interfaces};
+use super::{Socket, Way, interfaces, ties};
 
 /// The TCP ports that may be listened on, or `None` for any.
 pub type Ports = Option<RangeInclusive<u16>>;
@@ -87,7 +87,7 @@ impl Scope {
             Self::Address(ip) => Ok(vec![at(*ip, None).map_err(failed)?]),
             Self::Interface(name) | Self::Family(_, Some(name)) => {
                 let addresses = interfaces::named(name, self.family())?;
-                let (device, mut listeners) = (interfaces::contested_device(&addresses[0]), Vec::new());
+                let (device, mut listeners) = (ties::device_to_tie(&addresses[0]), Vec::new());
                 // Where NICs share a subnet, a peer's packets may arrive by another one, which a listener that is
                 // tied to the device never sees. A second listener takes those.
                 for device in device.as_deref().map(Some).into_iter().chain([None]) {
@@ -119,7 +119,7 @@ impl Scope {
             Self::Address(_) => (Vec::new(), None),
             Self::Interface(name) | Self::Family(_, Some(name)) => (
                 Vec::new(),
-                interfaces::named(name, None).ok().and_then(|found| interfaces::contested_device(&found[0])),
+                interfaces::named(name, None).ok().and_then(|found| ties::device_to_tie(&found[0])),
             ),
         };
         move |candidates| {

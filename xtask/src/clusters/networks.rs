@@ -81,24 +81,39 @@ pub(super) fn scenarios(runner: &mut Runner<'_>, automatic: &str) {
         });
     }
 
-    runner.scenario("networks::a_named_interface_carries_the_traffic_although_another_has_its_subnet", |runner| {
-        let bench = runner.program("weftline", "bench all_reduce --backend host --net tcp --json -b 16M -e 16M -n 1 -w 0");
-        // The kernel answers for all of a host's addresses on every interface, unless it is told not to.
-        for arp_ignore in [0, 1] {
-            let cluster = Cluster::new(2)?;
-            cluster.add_network(1)?;
-            cluster.shell(2, "ip link set eth1-of0 master switch0; ip link set eth1-of1 master switch0")?;
-            for host in 0..2 {
-                let script = format!("ip address flush eth1; ip address add 10.77.0.1{host}/24 dev eth1; echo {arp_ignore} > /proc/sys/net/ipv4/conf/all/arp_ignore");
-                cluster.shell(host, &script)?;
-            }
-            cluster.run_ranks(&[1, 1], |_| bench.clone().env("WEFTLINE_IFACE", "eth1"))?[0].measured(2, Some("tcp"))?;
+    let on_eth1 = |runner: &Runner<'_>, options: &str| {
+        let bench = format!("bench all_reduce --backend host --net tcp --json -b 16M -e 16M -w 0 {options}");
+        runner.program("weftline", &bench).env("WEFTLINE_IFACE", "eth1")
+    };
+    runner.scenario(
+        "networks::a_named_interface_carries_the_traffic_although_another_has_its_subnet",
+        |runner| {
+            let cluster = two_interfaces_in_one_subnet(
+                "cd /proc/sys/net/ipv4/conf; echo 1 > all/arp_ignore; echo 2 > eth0/arp_announce",
+            )?;
+            cluster.run_ranks(&[1, 1], |_| on_eth1(runner, "-n 1"))?[0]
+                .said(0, &["arp_ignore"])?
+                .measured(2, Some("tcp"))?;
             for host in 0..2 {
                 let (other, named) = (sent(&cluster, host, "eth0")?, sent(&cluster, host, "eth1")?);
-                ensure!(named > 16 << 20 && other < 1 << 20, "with arp_ignore={arp_ignore}, host {host} sent {other} B on eth0 and {named} B on eth1");
+                ensure!(
+                    named > 16 << 20 && other < 1 << 20,
+                    "host {host} sent {other} B on eth0 and {named} B on eth1"
+                );
             }
-        }
-        Ok(())
+            Ok(())
+        },
+    );
+
+    runner.scenario("networks::a_job_survives_an_address_that_moves_between_two_interfaces", |runner| {
+        // By default either interface may claim the address at any time. Here the peer's table is made to alternate.
+        let cluster = two_interfaces_in_one_subnet(
+            "while :; do for nic in 1 0; do for own in eth0 eth1; do \
+             ip neighbour replace 10.77.0.1$PEER lladdr 02:00:00:00:0$PEER:0$nic dev $own; \
+             done; sleep 0.2; done; done > /dev/null 2>&1 &",
+        )?;
+        let endings = cluster.run_ranks(&[1, 1], |_| on_eth1(runner, "-n 5 --pause 200"))?;
+        endings[0].said(1, &["eth0", "eth1", "arp_ignore=1"])?.measured(2, Some("tcp"))
     });
 
     runner.scenario("networks::a_firewall_is_named_and_a_range_of_ports_passes_it", |runner| {
@@ -159,4 +174,17 @@ fn meet_by_id(
     cluster.try_ranks(layout, |rank, _, size| {
         prepare(job.clone().env("WEFTLINE_RANK", rank.to_string()).env("WEFTLINE_SIZE", size.to_string()))
     })
+}
+
+/// Two hosts whose `eth0` and `eth1` are on one switch and in one subnet. Each runs `script`, with `PEER` as the other.
+fn two_interfaces_in_one_subnet(script: &str) -> Result<Cluster> {
+    let cluster = Cluster::new(2)?;
+    cluster.add_network(1)?;
+    cluster.shell(2, "ip link set eth1-of0 master switch0; ip link set eth1-of1 master switch0")?;
+    for host in 0..2 {
+        let cards = format!("for nic in 0 1; do ip link set eth$nic address 02:00:00:00:0{host}:0$nic; done");
+        let address = format!("ip address flush eth1; ip address add 10.77.0.1{host}/24 dev eth1");
+        cluster.shell(host, &format!("{cards}; {address}; PEER={}; {script}", 1 - host))?;
+    }
+    Ok(cluster)
 }
